@@ -1,0 +1,115 @@
+"""OpenVINO. The artifact is the IR; compiled blobs are tied to one release and one instruction set."""
+
+from __future__ import annotations
+
+import collections
+import queue
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from enginesmith import backends
+from enginesmith.config.targets import Target
+from enginesmith.data.samples import Arrays
+from enginesmith.errors import EnginesmithError
+from enginesmith.records import Built, Capability, Signature
+
+ARTIFACT = "model.xml"
+QUANTISED = "quantised.xml"  # what NNCF made of the graph beside it
+_PRODUCTS = {"Convolution", "GroupConvolution", "Deconvolution", "FullyConnected", "MatMul"}
+
+
+def probe(target: Target) -> Capability:
+    version = backends.version("openvino")
+    if version is None:
+        return backends.missing("openvino")
+    if target.device_kind == "cpu":
+        return Capability(version=version, build=True, run=True)
+    import openvino as ov
+
+    core, device = ov.Core(), _device(target)
+    if not any(f"{known}.0".startswith(device) for known in core.available_devices):
+        return Capability(version=version, reason=f"needs an Intel {device} and its driver")
+    return Capability(version=version, build=True, run=True, hardware=core.get_property(device, "FULL_DEVICE_NAME"))
+
+
+def read_graph(graph: Path) -> Any:
+    import openvino as ov
+
+    return ov.Core().read_model(graph)
+
+
+def build(graph: Path, folder: Path, target: Target, signature: Signature) -> Built:
+    import openvino as ov
+
+    artifact = folder / ARTIFACT
+    if target.precision == "int8":
+        for suffix in (".xml", ".bin"):
+            shutil.copyfile(graph.with_name(QUANTISED).with_suffix(suffix), artifact.with_suffix(suffix))
+    else:
+        ov.save_model(read_graph(graph), artifact, compress_to_fp16=target.precision == "fp16")
+    halves = 'element_type="f16"' in artifact.read_text(encoding="utf-8")
+    if target.precision == "fp16" and not halves:
+        raise EnginesmithError("the model has no weights that FP16 can hold, so this would be FP32; use precision: fp32")
+    return Built(file=ARTIFACT)
+
+
+def open_artifact(artifact: Any, target: Target, throughput: bool = False) -> backends.Runner:
+    """`artifact` is a path, or a model in memory."""
+    import openvino as ov
+
+    options, on_cpu = target.options, target.device_kind == "cpu"
+    # Left alone, a CPU with BF16 computes in it without a word.
+    asked = options.inference_precision or ("f32" if on_cpu or target.precision == "fp32" else "f16")
+    settings: dict[str, Any] = {"PERFORMANCE_HINT": "THROUGHPUT" if throughput else "LATENCY"}
+    if target.device_kind != "npu":
+        settings["INFERENCE_PRECISION_HINT"] = asked
+    if on_cpu and options.threads:
+        settings["INFERENCE_NUM_THREADS"] = options.threads
+    if throughput and options.streams:
+        settings["NUM_STREAMS"] = str(options.streams)
+    runner = Compiled(ov.Core().compile_model(artifact, _device(target), settings))
+    if target.precision == "fp32" and asked == "f32" and runner.computes_in != "f32":
+        raise EnginesmithError(f"this device computes in {runner.computes_in}, not in FP32; use precision: fp16")
+    return runner
+
+
+def _device(target: Target) -> str:
+    return target.device.upper().replace(":", ".")
+
+
+class Compiled(backends.Runner):
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.concurrency = model.get_property("OPTIMAL_NUMBER_OF_INFER_REQUESTS")
+        self.computes_in = model.get_property("INFERENCE_PRECISION_HINT").get_type_name()
+        self._inputs = [(port.names, port.element_type.to_dtype()) for port in model.inputs]
+        self._outputs = [port.names for port in model.outputs]
+        self._idle: queue.LifoQueue[Any] = queue.LifoQueue()
+        for _ in range(self.concurrency):
+            self._idle.put(model.create_infer_request())
+
+    def __call__(self, inputs: Arrays) -> Arrays:
+        # A port that merged with its neighbours answers to several names.
+        feed = [np.asarray(inputs[min(names & inputs.keys())], dtype, order="C") for names, dtype in self._inputs]
+        request = self._idle.get()
+        try:
+            results = request.infer(feed, share_inputs=all(array.flags.writeable for array in feed)).to_tuple()
+        finally:
+            self._idle.put(request)
+        return {name: array for names, array in zip(self._outputs, results) for name in names}
+
+    def details(self) -> dict[str, Any]:
+        kernels: collections.Counter[str] = collections.Counter()
+        for layer in self.model.get_runtime_model().get_ops():
+            info = layer.get_rt_info()
+            if "layerType" in info and info["layerType"].astype(str) in _PRODUCTS:
+                # runtimePrecision can say f16 of an f32 kernel; the kernel's name does not.
+                kernels[re.split("_+", info["primitiveType"].astype(str))[-1].lower()] += 1
+        return {"computes_in": self.computes_in, "kernels": dict(kernels)}
+
+    def close(self) -> None:
+        self.model, self._idle = None, queue.LifoQueue()

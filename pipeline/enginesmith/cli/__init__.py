@@ -1,0 +1,1 @@
+"""Commands and progress: the only code that prints."""

@@ -1,0 +1,1 @@
+"""The schema of configs, and the reading of YAML files."""

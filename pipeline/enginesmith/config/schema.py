@@ -1,0 +1,299 @@
+"""The config of one model. Attribute docstrings feed the JSON Schema and the docs' reference."""
+
+from __future__ import annotations
+
+import math
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, ValidationInfo
+from pydantic import field_validator, model_validator
+
+from enginesmith.config.fields import Code, DType, Existing, Location, Name, OrOne, Section, Text
+from enginesmith.config.fields import code_reference, existing, is_stored, misfit, one_of
+from enginesmith.config.targets import Dim, Target
+from enginesmith.errors import suggest
+
+HUBS = ("timm", "torchvision", "hf")
+FILE_KINDS = {".onnx": "onnx", ".pt2": "pt2"} | dict.fromkeys((".pt", ".pth", ".ts", ".jit", ".torchscript"), "script")
+MAX_SAMPLE_BYTES = 2**31
+
+Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
+Channels = Literal["rgb", "bgr", "grey", "gray"]
+Layout = Literal["nchw", "nhwc"]
+Route = Literal["plain", "repaired", "strict", "per-sample", "legacy"]
+Size = Annotated[list[PositiveInt], OrOne, Field(min_length=1, max_length=2)]
+
+
+def source_kind(source: str) -> str:
+    prefix = source.partition(":")[0]
+    return prefix if prefix in HUBS and ":" in source else FILE_KINDS.get(Path(source).suffix.lower(), "factory")
+
+
+class Model(Section):
+    source: str
+    """timm:NAME, torchvision:NAME, hf:ID, file.py:factory, package.module:factory, x.onnx, x.pt2 or TorchScript."""
+    pretrained: bool = True
+    """For hub sources. false gives seeded random weights."""
+    args: dict[str, Any] = {}
+    """Keyword arguments of the factory. One that takes a single `argparse.Namespace` gets them in that."""
+    call_args: dict[str, Any] = {}
+    """Constant keyword arguments of `forward`."""
+    method: str | None = None
+    """A submodule or method to deploy in place of `forward`, such as `backbone` or `forward_features`."""
+    checkpoint: Location | None = None
+    """Weights to load strictly: safetensors, or a plain, nested or Lightning file."""
+    checkpoint_key: Text | None = None
+    """Which set of weights in the checkpoint, such as `ema`."""
+    checkpoint_ignore: Annotated[list[str], OrOne] = []
+    """Keys of the checkpoint (with wildcards) that only training used."""
+    trust_checkpoint: bool = False
+    """Unpickle a checkpoint that holds more than tensors. That runs its code."""
+    python_path: Annotated[list[Existing], OrOne] = []
+    """Folders put first on the import path."""
+
+    @field_validator("source")
+    @classmethod
+    def _located(cls, source: str, info: ValidationInfo) -> str:
+        prefix, _, rest = source.strip().partition(":")
+        if prefix.lower() in HUBS and rest.strip():
+            rest = rest.strip()
+            folder = (info.context or {}).get("folder", Path()) / rest
+            return f"{prefix.lower()}:{folder.resolve() if prefix.lower() == 'hf' and folder.is_dir() else rest}"
+        if source_kind(source) in FILE_KINDS.values():
+            return str(existing(Path(source), info))
+        if not rest.strip():
+            raise misfit(f"'{source}' is no source; write timm:NAME, torchvision:NAME, hf:ID, file.py:factory or x.onnx")
+        return code_reference(source, info)
+
+    @property
+    def kind(self) -> str:
+        return source_kind(self.source)
+
+
+def _axis(size: Any) -> Any:
+    if isinstance(size, str) and size.isdigit():
+        size = int(size)
+    if not (type(size) is int and size > 0) and not (isinstance(size, str) and size.isidentifier()):
+        raise misfit(f"{size!r} is no size; give a positive number, or a name from `dims` for a dynamic one")
+    return size
+
+
+class Input(Section):
+    shape: list[Annotated[int | str, BeforeValidator(_axis)]]
+    """Numbers, and names from `dims`."""
+    dtype: Annotated[DType, one_of(DType)] = "float32"
+    """The element type."""
+    range: tuple[int | float, int | float] | None = None
+    """Inclusive bounds of generated samples (default: -1 to 1 for floats, 0 to 255 for uint8, else 0 to 1)."""
+
+    @model_validator(mode="after")
+    def _range_fits(self) -> Self:
+        low, high = self.range or (0, 0)
+        if low > high:
+            raise misfit("the lower bound comes first", "range")
+        if "int" in self.dtype:
+            bits = int(re.sub(r"\D", "", self.dtype))
+            least = 0 if self.dtype.startswith("u") else -(2 ** (bits - 1))
+            if low < least or high >= least + 2**bits or low % 1 or high % 1:
+                raise misfit(f"must be whole numbers that fit {self.dtype}", "range")
+        return self
+
+
+class Export(Section):
+    opset: Annotated[int, Field(ge=17, le=24)] = 20
+    """The ONNX opset, 17 to 24."""
+    routes: Annotated[list[Annotated[Route, one_of(Route)]], OrOne] = []
+    """The export routes to try, in order (default: all that can help)."""
+    external_data: bool = False
+    """Keep weights in a side file at any size. Over 1 GiB they always are."""
+
+
+class DataSet(Section):
+    images: Location | None = None
+    """A folder of photographs."""
+    npz: Location | None = None
+    """A file, or a folder of files, with one array for each input."""
+    texts: Location | None = None
+    """A file with one text on each line."""
+    factory: Code | None = None
+    """A function that yields dictionaries of inputs, or (inputs, labels) pairs."""
+    labels: Location | None = None
+    """A CSV file of file,label rows (default: class folders, or a `labels` array)."""
+    limit: PositiveInt | None = None
+    """Use at most this many samples."""
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if sum(kind is not None for kind in (self.images, self.npz, self.texts, self.factory)) != 1:
+            raise misfit("give exactly one of images, npz, texts and factory")
+        return self
+
+    @property
+    def paths(self) -> dict[str, Path]:
+        return {key: path for key in ("images", "npz", "texts", "labels") if (path := getattr(self, key))}
+
+    @property
+    def absent(self) -> list[str]:
+        return [key for key, path in self.paths.items() if not path.exists()]
+
+
+class Preprocess(Section):
+    resize: Size | None = None
+    """The short side, or [height, width] (default: the crop's size, or else the input's)."""
+    crop: Size | None = None
+    """A centre crop: one side, or [height, width]."""
+    interpolation: Annotated[Interpolation, one_of(Interpolation)] = "bilinear"
+    """nearest, bilinear, bicubic or lanczos."""
+    channels: Annotated[Channels, one_of(Channels)] = "rgb"
+    """rgb, bgr or grey."""
+    layout: Annotated[Layout, one_of(Layout)] = "nchw"
+    """nchw or nhwc."""
+    scale: PositiveFloat = 1 / 255
+    """What pixels are multiplied by first. Integer inputs get the raw pixels."""
+    mean: Annotated[list[float], OrOne] = [0.0]
+    """Subtracted from each channel."""
+    std: Annotated[list[PositiveFloat], OrOne] = [1.0]
+    """Each channel is then divided by this."""
+    factory: Code | None = None
+    """In place of the keys above: a function from a PIL image or a text to one sample's array or arrays."""
+
+    @model_validator(mode="after")
+    def _channel_counts(self) -> Self:
+        for key in ("mean", "std"):
+            if len(getattr(self, key)) not in (1, 3 if self.channels in ("rgb", "bgr") else 1):
+                raise misfit(f"give one number, or one for each {self.channels} channel", key)
+        return self
+
+
+class Data(Section):
+    calibration: DataSet | None = None
+    """Samples that set INT8 and FP16 ranges. INT8 needs them."""
+    evaluation: DataSet | None = None
+    """Samples that judge the finished engines."""
+    preprocess: Preprocess | None = None
+    """How photographs and texts become inputs (default: the hub model's own way)."""
+
+
+class Accuracy(Section):
+    max_drop: Annotated[float, Field(ge=0)] = 0.01
+    """How far the task metric may fall, absolute."""
+    metric: Code | None = None
+    """A function (outputs, labels) that scores one batch, higher being better (default: top-1)."""
+    max_error: PositiveFloat | dict[str, PositiveFloat] | None = None
+    """Replaces the limit on error, for all outputs or by name."""
+    search_seconds: Annotated[float, Field(ge=0)] = 600
+    """How long the search for an accurate FP16 or INT8 graph may go on."""
+
+
+class Benchmark(Section):
+    seconds: PositiveFloat = 3
+    """The least time for each measurement."""
+    iterations: PositiveInt = 10
+    """The least number of calls for each measurement."""
+    warmup_seconds: Annotated[float, Field(ge=0)] = 0.2
+    """Untimed calls before each measurement."""
+    batches: Annotated[list[PositiveInt], OrOne] = []
+    """Batch sizes to sweep (default: the smallest, `opt` and the largest)."""
+    concurrency: bool = True
+    """Also measure throughput with several calls in flight."""
+    pytorch: bool = True
+    """Also time eager PyTorch."""
+
+
+def _default_targets() -> list[Target]:
+    return [Target(backend="openvino"), Target(backend="tensorrt", precision="fp16", optional=True)]
+
+
+class Config(Section):
+    name: Name = "model"
+    """Names the output folder (default: the file's stem)."""
+    model: Model
+    inputs: dict[str, Input] = {}
+    """By `forward`'s parameter names (default: found from hub models and exported files)."""
+    outputs: dict[str, str] = {}
+    """Selects and renames outputs (default: all)."""
+    dims: dict[str, Dim] = {}
+    """The range of each named size."""
+    export: Export = Field(default_factory=Export)
+    data: Data = Field(default_factory=Data)
+    accuracy: Accuracy = Field(default_factory=Accuracy)
+    rewrites: bool | list[Code] = True
+    """false reports gaps and stops before the build. A list of file.py:name adds your own rewrites."""
+    stand_ins: bool = False
+    """Go on with random weights or synthetic data where the real ones can't be had."""
+    targets: Annotated[list[Target], Field(min_length=1)] = Field(default_factory=_default_targets)
+    """Default: OpenVINO FP32, and TensorRT FP16 as optional."""
+    benchmark: Benchmark | None = Field(default_factory=Benchmark)
+    """false, true or a mapping."""
+    timeout: PositiveFloat = 7200
+    """Seconds that one worker process may take."""
+
+    @field_validator("benchmark", mode="before")
+    @classmethod
+    def _switch(cls, given: Any) -> Any:
+        return ({} if given else None) if isinstance(given, bool) else given
+
+    @field_validator("rewrites", mode="plain")
+    @classmethod
+    def _rewrites(cls, given: Any, info: ValidationInfo) -> Any:
+        if isinstance(given, bool):
+            return given
+        return [code_reference(str(text), info) for text in (given if isinstance(given, list) else [given])] or True
+
+    @model_validator(mode="after")
+    def _consistent(self, info: ValidationInfo) -> Self:
+        self._check_sizes()
+        self._check_targets()
+        if len(set(self.outputs.values())) < len(self.outputs) or set(self.outputs.values()) & set(self.inputs):
+            raise misfit("each output needs a name of its own, unlike any input's", "outputs")
+        if both := self.inputs.keys() & self.model.call_args.keys():
+            raise misfit("is also in `inputs`; keep one", "model", "call_args", both.pop())
+        if not self.stand_ins and not is_stored(info):
+            self._check_files()
+        return self
+
+    def _check_sizes(self) -> None:
+        for name, spec in self.inputs.items():
+            for size in spec.shape:
+                if isinstance(size, str) and size not in self.dims:
+                    hint = suggest(size, self.dims) if self.dims else f"add dims: {{{size}: {{min: 1, max: 8}}}}"
+                    raise misfit(f"the size '{size}' has no range in `dims`; {hint}", "inputs", name, "shape")
+            elements = math.prod(self.dims[size].max if isinstance(size, str) else size for size in spec.shape)
+            if elements * max(int(re.sub(r"\D", "", spec.dtype) or 8) // 8, 1) > MAX_SAMPLE_BYTES:
+                raise misfit("its largest sample is over the limit of 2 GiB; lower `dims`", "inputs", name, "shape")
+        used = {size for spec in self.inputs.values() for size in spec.shape if isinstance(size, str)}
+        for name in self.dims if self.inputs else ():
+            if name not in used:
+                raise misfit("no input's shape has this size; use it in one, or remove it", "dims", name)
+
+    def _check_targets(self) -> None:
+        names = set()
+        for index, target in enumerate(self.targets):
+            if target.name.lower() in names:
+                raise misfit(f"a second target is called '{target.name}'; give it another `name`", "targets", index)
+            names.add(target.name.lower())
+            if (self.inputs or self.dims.keys() >= target.dims.keys()) and (why := dims_misfit(target, self.dims)):
+                raise misfit(why, "targets", index, "dims")
+            if target.precision == "int8" and not self.data.calibration and not self.stand_ins:
+                raise misfit("INT8 needs samples: add data.calibration", "targets", index, "precision")
+
+    def _check_files(self) -> None:
+        advice = "does not exist; correct the path, or set stand_ins: true for a trial run"
+        if self.model.checkpoint and not self.model.checkpoint.is_file():
+            raise misfit(f"{self.model.checkpoint} {advice}", "model", "checkpoint")
+        for role in ("calibration", "evaluation"):
+            for key in dataset.absent if (dataset := getattr(self.data, role)) else ():
+                raise misfit(f"{dataset.paths[key]} {advice}", "data", role, key)
+
+
+def dims_misfit(target: Target, dims: dict[str, Dim]) -> str | None:
+    """Why a target's sizes do not lie within the model's."""
+    for name, own in target.dims.items():
+        if name not in dims:
+            return f"the model has no size '{name}'; {suggest(name, dims)}"
+        own.multiple_of = math.lcm(own.multiple_of, dims[name].multiple_of)
+        if any(size not in dims[name].sizes for size in (own.min, *own.opt, own.max)):
+            return f"a target can only narrow '{name}', which runs from {dims[name]}"
+    return None

@@ -1,0 +1,1 @@
+"""Generated samples, and calibration and evaluation sets."""

@@ -1,0 +1,1 @@
+"""Capture of a PyTorch model as ONNX, accepted only on measured parity."""

@@ -1,0 +1,50 @@
+"""What this machine is."""
+
+from __future__ import annotations
+
+import functools
+import importlib.metadata
+import os
+import platform
+import re
+from pathlib import Path
+from typing import Any
+
+LIBRARIES = (
+    "enginesmith", "torch", "torchvision", "timm", "transformers", "numpy", "pillow", "onnx", "onnx-ir", "onnxscript",
+    "onnxruntime", "onnxruntime-gpu", "openvino", "nncf", "tensorrt", "tensorrt-rtx",
+)  # fmt: skip
+_FEATURES = ("avx2", "avx512f", "avx_vnni", "avx512_vnni", "avx512_bf16", "avx512_fp16", "amx_int8", "asimddp")
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@functools.cache
+def cpu() -> dict[str, Any]:
+    info = Path("/proc/cpuinfo")
+    fields = dict(re.findall(r"^(.+?)\s*: (.*)$", info.read_text(), re.MULTILINE)) if info.exists() else {}
+    flags = (fields.get("flags") or fields.get("Features", "")).split()
+    name = fields.get("model name") or platform.machine()
+    return {"name": name, "cores": cores(), "features": [flag for flag in _FEATURES if flag in flags]}
+
+
+def has_int8_instructions() -> bool:
+    return any("vnni" in flag or flag in ("amx_int8", "asimddp") for flag in cpu()["features"])
+
+
+@functools.cache
+def versions() -> dict[str, str]:
+    found = {}
+    for name in LIBRARIES:
+        try:
+            found[name] = importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    return found
+
+
+def describe() -> dict[str, Any]:
+    system = f"{platform.system()} {platform.machine()}"
+    return {"cpu": cpu(), "system": system, "python": platform.python_version(), "versions": versions()}

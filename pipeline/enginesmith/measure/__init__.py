@@ -1,0 +1,1 @@
+"""Parity, task accuracy, latency and throughput."""

@@ -1,0 +1,1 @@
+"""The order of work, the cache and the output folder."""

@@ -1,0 +1,29 @@
+"""Where the cache lives, and how files are hashed."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+
+def cache_root() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "enginesmith"
+    return Path(os.environ.get("ENGINESMITH_CACHE") or default).expanduser().absolute()
+
+
+def file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def value_hash(value: Any) -> str:
+    return hashlib.sha256(json.dumps(to_jsonable_python(value, fallback=repr)).encode()).hexdigest()
+
+
+def files_in(folder: Path) -> list[str]:
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())

@@ -1,0 +1,1 @@
+"""The operator matrix and the checker that reads it."""
