@@ -37,7 +37,9 @@ def entries_for(op: str, results: list[Result], opsets: tuple[int, int]) -> list
             continue
         when = (found - works or found) if passing else frozenset()
         when = next((known for known in blamed if known <= found), when)
-        if any(when <= other for other in passing):
+        # Narrow integers pass on small values and fail where they wrap round.
+        wraps = status == "wrong results" and when == {"input is uint8"}
+        if any(when <= other for other in passing) and not wraps:
             unexplained += 1
         else:
             blamed.setdefault(when, []).append(status)
@@ -59,7 +61,7 @@ def general_entries(results: dict[str, list[Result]]) -> list[Entry]:
                 if trait.startswith("input is") or trait == "rank over 8":
                     outcomes[trait].append(status == "supported")
     return [
-        Entry(ANY_OP, "unsupported", (trait,), "measured", (13, 25), len(passed))
+        Entry(ANY_OP, "unsupported", (trait,), "measured", (13, 24), len(passed))
         for trait, passed in sorted(outcomes.items())
         if sum(passed) <= 0.1 * len(passed) and (len(passed) >= 5 or trait == "rank over 8")
     ]

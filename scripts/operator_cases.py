@@ -63,6 +63,23 @@ def make(name: str, body: list[Any], opset: int, inputs: Arrays, fixed: Arrays, 
     return Case(name, proto, inputs, None if random else expected)
 
 
+def _usual_opset(model: onnx.ModelProto) -> int | None:
+    """Cases are stamped with an operator's newest version. Take the first from 20 to 24 at which the node is valid."""
+    stamped = next((entry.version for entry in model.opset_import if not entry.domain), 0)
+    op, copy = model.graph.node[0].op_type, onnx.ModelProto()
+    copy.CopyFrom(model)
+    if onnx.defs.get_schema(op, stamped).since_version != onnx.defs.get_schema(op).since_version:
+        return stamped if 13 <= stamped <= 24 else None  # a case about an older version
+    for opset in range(21 if op == "GroupNormalization" else 20, 25):  # its scale changed meaning in 21
+        copy.opset_import[0].version = opset
+        try:
+            onnx.checker.check_model(copy, full_check=True)
+        except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
+            continue
+        return opset
+    return None
+
+
 def standard_cases() -> list[Case]:
     """ONNX's cases with one node and plain tensors. Integer and scalar parameters become constants, as in exports."""
     from onnx.backend.test.case.node import collect_testcases
@@ -72,9 +89,8 @@ def standard_cases() -> list[Case]:
     cases = []
     for case in collected:
         graph, (given, wanted) = case.model.graph, case.data_sets[0]
-        opset = next((entry.version for entry in case.model.opset_import if not entry.domain), 0)
         plain = all(isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "biuf" and x.dtype.isbuiltin == 1 for x in (*given, *wanted))
-        if len(graph.node) != 1 or graph.node[0].domain or not 13 <= opset <= 25 or not plain:
+        if len(graph.node) != 1 or graph.node[0].domain or not plain or not (opset := _usual_opset(case.model)):
             continue
         node, inputs, fixed = graph.node[0], {}, {}
         schema = onnx.defs.get_schema(node.op_type, opset)
@@ -137,7 +153,10 @@ def probes() -> Iterator[Case]:
         node = helper.make_node(op, names, [f"y{index}" for index in range(outputs)], **attributes)
         inputs = {name: x for name, x in arrays.items() if int(name[1:]) < live}
         fixed = {name: x for name, x in arrays.items() if name not in inputs}
-        return make(f"probe_{op}_{attributes}_{[(x.shape, x.dtype.name) for x in arrays.values()]}", [node], opset, inputs, fixed)
+        forms = [f"{x.dtype}{list(x.shape)}" if x.size > 1 else str(x.item()) for x in arrays.values()]
+        settings = {name: value for name, value in attributes.items() if name != "value"}
+        kind = attributes["value"].data_type if "value" in attributes else live
+        return make(f"probe_{op}_{kind}_{settings}_{forms}", [node], opset, inputs, fixed)
 
     for rank in (1, 2, 3):
         image, kernel = real(2, 4, *[6] * rank), real(4, 4, *[3] * rank)
@@ -177,6 +196,9 @@ def probes() -> Iterator[Case]:
         states = [real(2, 2, 3)] * (2 if op == "LSTM" else 1)
         options = {"hidden_size": 3, "direction": "bidirectional"} | ({"linear_before_reset": 1} if op == "GRU" else {})
         yield probe(op, real(5, 2, 4), *weights, None, *states, outputs=1 + len(states), **options)
+    for reduction in ("none", "add", "mul", "min", "max"):
+        yield probe("ScatterND", real(4, 3), [[1], [3]], real(2, 3), live=3, reduction=reduction)
+        yield probe("ScatterElements", real(4, 2), [[1, 0], [3, 2]], real(2, 2), live=3, reduction=reduction)
     yield probe("Range", 0, 7, 1, live=0)
     for dtype in ("float32", "int64", "bool"):
         yield probe("ConstantOfShape", [2, 3], live=0, value=numpy_helper.from_array(np.ones(1, dtype)))

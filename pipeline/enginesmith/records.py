@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import time
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from enginesmith.config.targets import Dim, Target
 from enginesmith.errors import EnginesmithError, brief
@@ -94,8 +95,8 @@ class Finding(Record):
         return f"{self.op}{where or f' (node {self.node})'}: {self.reason}" + (f". {self.advice}" if self.advice else "")
 
 
-class Exported(Stored):
-    """bundle.json: the model as every later stage knows it."""
+class Exported(Record):
+    """The model as every later stage knows it."""
 
     signature: Signature
     route: str
@@ -105,6 +106,7 @@ class Exported(Stored):
     stand_ins: list[str] = []
     warnings: list[str] = []
     weights_hash: str = ""
+    created: float = Field(default_factory=time.time)
 
 
 class Prepared(Record):
@@ -236,6 +238,7 @@ class TargetReport(Record):
     hardware: str | None = None
     files: dict[str, str] = {}
     """The SHA-256 of each file of the artifact."""
+    graph_files: dict[str, str] = {}
     size_bytes: int | None = None
     passes: dict[str, int] = {}
     reduction: Reduced | None = None

@@ -49,9 +49,13 @@ def root_cause(error: BaseException) -> BaseException:
     return root_cause(error.__cause__) if error.__cause__ else error
 
 
+def line_of(error: BaseException) -> str | None:
+    return innermost((frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__))
+
+
 def blamed(error: BaseException) -> str:
     """An error of a user's code in one line, with the place."""
-    line = innermost((frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__))
+    line = line_of(error)
     return brief(error) + (f" (at {line})" if line else "")
 
 

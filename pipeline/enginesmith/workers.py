@@ -32,7 +32,7 @@ def progress(text: str, share: float | None = None) -> None:
         _parent.send(("progress", (text, share)))
 
 
-def spawned(job: str, *args: Any, log: Path, timeout: float, listener: Listener) -> Any:
+def spawned(job: str, *args: Any, log: Path, scratch: Path, timeout: float, listener: Listener) -> Any:
     """Call `module:function` in a new interpreter, whose output goes to the log."""
     ours, theirs = Pipe()
     # -P keeps the current folder off the import path, where a user's onnx.py or pipeline.py would get in the way.
@@ -48,6 +48,7 @@ def spawned(job: str, *args: Any, log: Path, timeout: float, listener: Listener)
                 stderr=sink,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
+                env=os.environ | {"TMPDIR": str(scratch), "PYTHONUNBUFFERED": "1"},  # a killed worker cannot tidy up
             )
         try:
             with contextlib.suppress(ConnectionError):

@@ -38,7 +38,7 @@ class Runner:
         return None
 
     def close(self) -> None:
-        pass
+        """Most runtimes free an engine with its last reference, which a call in another thread may still hold."""
 
     def __enter__(self) -> Self:
         return self

@@ -106,9 +106,6 @@ class Session(backends.Runner):
     def details(self) -> dict[str, Any]:
         return {"provider": self.session.get_providers()[0]}
 
-    def close(self) -> None:
-        self.session = None
-
 
 class CudaSession(Session):
     """Asking for CUDA can yield a CPU session with only a warning, so this checks where the nodes went."""

@@ -39,7 +39,15 @@ def probe(target: Target) -> Capability:
 def read_graph(graph: Path) -> Any:
     import openvino as ov
 
-    return ov.Core().read_model(graph)
+    model = ov.Core().read_model(graph)
+    # An input that only passes through to an output takes that output's name, and loses its own.
+    outputs = {name for port in model.outputs for name in port.names}
+    if any(port.names <= outputs for port in model.inputs):
+        import onnx
+
+        for port, declared in zip(model.inputs, onnx.load(graph, load_external_data=False).graph.input):
+            port.tensor.add_names({declared.name})
+    return model
 
 
 def build(graph: Path, folder: Path, target: Target, signature: Signature) -> Built:
@@ -110,6 +118,3 @@ class Compiled(backends.Runner):
                 # runtimePrecision can say f16 of an f32 kernel; the kernel's name does not.
                 kernels[re.split("_+", info["primitiveType"].astype(str))[-1].lower()] += 1
         return {"computes_in": self.computes_in, "kernels": dict(kernels)}
-
-    def close(self) -> None:
-        self.model, self._idle = None, queue.LifoQueue()

@@ -22,7 +22,7 @@ MAX_SAMPLE_BYTES = 2**31
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
 Channels = Literal["rgb", "bgr", "grey", "gray"]
 Layout = Literal["nchw", "nhwc"]
-Route = Literal["plain", "repaired", "strict", "per-sample", "legacy"]
+Route = Literal["plain", "repaired", "legacy", "padded"]
 Size = Annotated[list[PositiveInt], OrOne, Field(min_length=1, max_length=2)]
 
 
@@ -221,6 +221,8 @@ class Config(Section):
     accuracy: Accuracy = Field(default_factory=Accuracy)
     rewrites: bool | list[Code] = True
     """false reports gaps and stops before the build. A list of file.py:name adds your own rewrites."""
+    speed_passes: bool = True
+    """Apply the exact rewrites that only make engines faster."""
     stand_ins: bool = False
     """Go on with random weights or synthetic data where the real ones can't be had."""
     targets: Annotated[list[Target], Field(min_length=1)] = Field(default_factory=_default_targets)

@@ -142,6 +142,8 @@ class Target(Section):
             raise misfit(f"{self.backend} runs on {' or '.join(kinds)}, not on '{self.device}'", "device")
         if self.gpu and self.device_kind != "cuda":
             raise misfit("names a type of NVIDIA card, so it needs device: cuda", "gpu")
+        if (self.backend, self.device_kind, self.precision) == ("onnxruntime", "cuda", "int8"):
+            raise misfit("ONNX Runtime's CUDA provider would compute this in float; use tensorrt for INT8", "precision")
         device = [] if self.device == kinds[0] else [self.device.replace(":", "")]
         self.name = self.name or "-".join([self.backend, *device, self.precision])
         if self.name.lower() in RESERVED_NAMES:

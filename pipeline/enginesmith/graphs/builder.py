@@ -16,6 +16,7 @@ from enginesmith.graphs import nodes
 
 Size = Any  # an int where the size is static, else a one-element int64 value
 END = 2**63 - 1
+LOSSLESS = "lossless"
 
 
 class Decline(Exception):
@@ -33,6 +34,7 @@ class Builder:
         self.model, self.at = model, at
         self.opset = nodes.opset(model)
         self.nodes: list[ir.Node] = []
+        self.touched: list[ir.Node] = []  # made elsewhere in the graph by the same rewrite
 
     def __getattr__(self, op: str) -> Any:
         if not op[0].isupper():
@@ -139,6 +141,18 @@ class Builder:
         if not isinstance(x, ir.Value):
             return self.constant(x, dtype)
         return x if x.dtype == dtype else self.Cast(x, to=int(dtype))
+
+    def narrow(self, x: Any, dtype: ir.DataType) -> Any:
+        """Cast values that are known to fit a narrower type. `widen` reads through this cast, so it may never run."""
+        result = self.Cast(x, to=int(dtype))
+        result.producer().meta[LOSSLESS] = True
+        return result
+
+    def widen(self, x: Any, dtype: ir.DataType) -> Any:
+        if (known := nodes.constant(x)) is not None:
+            return self.constant(known.astype(dtype.numpy()))
+        cast = nodes.made_by(x, "Cast")
+        return self.cast(cast.inputs[0] if cast is not None and cast.meta.get(LOSSLESS) else x, dtype)
 
     def clamp(self, x: Any, low: Any, high: Any) -> Any:
         return self.Min(self.Max(x, low), high)

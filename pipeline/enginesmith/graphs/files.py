@@ -10,9 +10,9 @@ from pathlib import Path
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from enginesmith.bundle import GRAPH
 from enginesmith.errors import ConfigError, brief
 
-GRAPH = "model.onnx"
 EXTERNAL_FROM = 1 << 30  # protobuf stops at 2 GiB, and needs several copies of what it holds
 
 

@@ -89,6 +89,21 @@ def only_consumer(value: ir.Value, *ops: str) -> ir.Node | None:
     return consumers[0] if alone and (not ops or consumers[0].op_type in ops) else None
 
 
+def depends_on_data(value: ir.Value | None) -> bool:
+    """Whether a value follows from the inputs' contents, rather than from constants and shapes alone."""
+    pending, seen = [value], set()
+    while pending:
+        if (current := pending.pop()) is None or id(current) in seen:
+            continue
+        seen.add(id(current))
+        producer = current.producer()
+        if current.is_graph_input() or (producer is not None and subgraphs(producer)):
+            return True
+        if producer is not None and producer.op_type not in ("Shape", "Size"):
+            pending += producer.inputs
+    return False
+
+
 def sizes(value: ir.Value | None) -> list[int | None] | None:
     """A value's shape, with None for each dynamic size."""
     if value is None or value.shape is None:

@@ -11,9 +11,10 @@ from enginesmith import backends
 from enginesmith.config.targets import Target
 from enginesmith.graphs import nodes
 from enginesmith.support import matrix
-from enginesmith.support.traits import traits
+from enginesmith.support.traits import fault, traits
 
 _VENDOR_DOMAINS = {"com.microsoft": "onnxruntime", "org.openvinotoolkit": "openvino", "trt": "tensorrt"}
+INVALID = "invalid"
 _ONLY_SIZES = {"Constant", "Shape", "Size"}
 
 
@@ -40,6 +41,8 @@ class Checker:
     def gap(self, node: ir.Node, model: ir.Model, trial: bool = True) -> Gap | None:
         if node.op_type == "Constant" or self.is_plugin(node):
             return None
+        if broken := fault(node, nodes.opset(model)):
+            return Gap(f"is not valid ONNX: it {broken}", (INVALID,))
         found = traits(node, nodes.opset(model))
         standard = node.domain in ("", "ai.onnx")
         if standard and (entry := self.matrix.gap(node.op_type, found)):
@@ -53,6 +56,9 @@ class Checker:
                 self._tried[key] = self._try(node, model, found)
             return self._tried[key]
         return self._untried(node)
+
+    def sees_anything(self, model: ir.Model) -> bool:
+        return any(self.gap(node, model) or self.is_plugin(node) for node in nodes.walk(model))
 
     def is_plugin(self, node: ir.Node) -> bool:
         return node.op_type in self.plugins and not self.matrix.knows(node.op_type)

@@ -22,7 +22,7 @@ _RANKED = {
     "AffineGrid", "Attention", "AveragePool", "BatchNormalization", "Conv", "ConvTranspose", "DeformConv", "GridSample",
     "InstanceNormalization", "LpPool", "MaxPool", "RotaryEmbedding", "TensorScatter",
 }  # fmt: skip
-_SETTINGS = {"axes", "axis", "depth", "frame_step", "frame_length", "window", "training_mode", "dft_length", "K", "W", "R"}
+_SETTINGS = {"axes", "axis", "depth", "frame_step", "frame_length", "window", "training_mode", "dft_length", "W", "R"}
 _POOLS = {"AveragePool", "LpPool", "MaxPool"}
 TOP_K_LIMIT = 3840
 
@@ -34,17 +34,31 @@ def traits(node: ir.Node, opset: int) -> frozenset[str]:
     return frozenset([*_of_attributes(node, schema), *_of_values(node, schema), *_of_shapes(node)])
 
 
+def fault(node: ir.Node, opset: int) -> str | None:
+    """How a node breaks the ONNX standard, as those of old exporters do."""
+    schema = nodes.schema_of(node.op_type, opset, node.domain)
+    if schema is None:
+        return None
+    for name in node.attributes.keys() - schema.attributes.keys():
+        return f"has the attribute '{name}', which opset {opset} does not"
+    bound: dict[str, Any] = {}
+    for index, value in enumerate(node.inputs):
+        parameter = nodes.formal(schema.inputs, index)
+        if nodes.is_tensor(value) and parameter.is_homogeneous and bound.setdefault(parameter.type_str, value.dtype) != value.dtype:
+            return f"mixes the types {bound[parameter.type_str].numpy()} and {value.dtype.numpy()}"
+    return None
+
+
 def _of_attributes(node: ir.Node, schema: Any) -> Iterator[str]:
     for name, value in nodes.attributes(node).items():
         if name not in schema.attributes:
-            yield "attribute of another opset"
             continue
         default = schema.attributes[name].default_value
         if isinstance(value, str) and name not in _FREE_TEXT and value != default.s.decode():
             yield f"{name}={value}"
         elif name in _SWITCHES and value != default.i:
             yield f"{name}={value}"
-        elif name in _WHEN_SET and value:
+        elif (name in _WHEN_SET and value) or (name.endswith("window_size") and value != default.i):
             yield f"with {name}"
         elif name == "dilations" and node.op_type in _POOLS and max(value) > 1:
             yield "dilated"
@@ -104,6 +118,14 @@ def _of_shapes(node: ir.Node) -> Iterator[str]:
         yield "empty input"
     if node.op_type == "TopK" and ((nodes.integers(nodes.operand(node, 1)) or [0])[0] > TOP_K_LIMIT):
         yield f"K over {TOP_K_LIMIT}"
+    if node.op_type == "TopK" and nodes.depends_on_data(nodes.operand(node, 1)):
+        yield "K depends on the data"
+    if node.op_type == "Col2Im" and shapes[1] not in (None, [2]):
+        yield "not 2D"
+    if node.op_type == "MatMul" and first and len(first) == 1 and len(shapes[1] or ()) > 2:
+        yield "vector times a batch"
+    if node.op_type == "DFT" and first and len(first) > 3:
+        yield "several signal axes"
     if node.op_type == "DFT" and first and first[-1] == 1:
         yield "real input"
     if node.op_type == "Pad" and min(nodes.integers(nodes.operand(node, 1)) or [0]) < 0:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import tempfile
 from pathlib import Path
 
@@ -25,6 +26,7 @@ def attempt(model: ir.Model, target: Target, inputs: Arrays, expected: Arrays | 
     """Build the graph and compare what can be compared: values on a CPU runtime, shapes on TensorRT."""
 
     def build_and_run() -> tuple[Status, str]:
+        _hush()
         with files.temporary(model) as graph, tempfile.TemporaryDirectory() as folder:
             specs = [TensorSpec(name=name, dtype=str(x.dtype), shape=list(x.shape)) for name, x in inputs.items()]
             try:
@@ -45,6 +47,12 @@ def attempt(model: ir.Model, target: Target, inputs: Arrays, expected: Arrays | 
         return workers.forked(build_and_run)
     except EnginesmithError as error:
         return "unsupported", str(error)
+
+
+def _hush() -> None:
+    """A refusal is an answer here, so the vendor's complaints are not worth a log."""
+    for descriptor in (1, 2):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
 
 
 def _fits(inferred: tuple[int, ...], shape: tuple[int, ...]) -> bool:
@@ -84,6 +92,7 @@ def try_node(node: ir.Node, model: ir.Model, target: Target) -> tuple[Status, st
         return None
 
     def reference() -> Arrays:
+        _hush()
         with files.temporary(alone) as path:
             return onnxruntime.open_graph(path)(inputs)
 

@@ -1,0 +1,104 @@
+"""The `enginesmith` command. Each command imports its work when it runs, so that --help stays quick."""
+
+from __future__ import annotations
+
+import signal
+import sys
+import traceback
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import enginesmith
+from enginesmith.errors import EnginesmithError, brief
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
+
+Overrides = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a key of the config.")]
+Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show each step's progress, and tracebacks.")]
+Force = Annotated[bool, typer.Option("--force", help="Rebuild everything, whatever the cache holds.")]
+Names = list[str] | None
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(f"enginesmith {enginesmith.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def root(version: Annotated[bool, typer.Option("--version", callback=_version, is_eager=True, help="Show the version.")] = False, verbose: Verbose = False) -> None:
+    """Take an unedited PyTorch model to verified, benchmarked TensorRT, OpenVINO and ONNX Runtime engines."""
+
+
+def is_verbose() -> bool:
+    return bool({"--verbose", "-v"} & set(sys.argv))
+
+
+def config_path(given: Path) -> Path:
+    """A bare name is also looked up in configs/."""
+    shipped = Path("configs") / given
+    return shipped if not given.exists() and shipped.exists() else given
+
+
+@app.command()
+def deploy(
+    config: Path,
+    out: Annotated[Path | None, typer.Option(help="The output folder (default: build/<name>).")] = None,
+    overrides: Overrides = None,
+    target: Annotated[Names, typer.Option(help="Only this target. May be repeated.")] = None,
+    require: Annotated[Names, typer.Option(help="Make an optional target required.")] = None,
+    force: Force = False,
+    verbose: Verbose = False,
+) -> None:
+    """Export, check, rewrite, build, verify and benchmark."""
+    from enginesmith.config.reading import read_config
+
+    settings = read_config(config_path(config), overrides or ())
+
+    from enginesmith.cli import console
+    from enginesmith.stages import deploy
+
+    out = out or Path("build") / settings.name
+    result = deploy.deploy(settings, out, target or (), require or (), force, console.LiveProgress(is_verbose()))
+    console.show_report(result.report, result.folder, out)
+    raise typer.Exit(result.exit_status)
+
+
+@app.command()
+def check(
+    model: Annotated[Path, typer.Argument(metavar="CONFIG|MODEL.onnx")],
+    backend: Annotated[Names, typer.Option(metavar="B[@VERSION]", help="Check for this backend. May be repeated.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON, and nothing else.")] = False,
+    strict: Annotated[bool, typer.Option("--strict", help="Exit 1 for any gap, even one with a rewrite.")] = False,
+    trials: Annotated[bool, typer.Option(help="Ask installed runtimes about nodes that the matrix does not know.")] = True,
+    overrides: Overrides = None,
+    verbose: Verbose = False,
+) -> None:
+    """List each backend's operator gaps, and build nothing."""
+    from enginesmith.cli import check
+
+    raise typer.Exit(check.run(config_path(model), backend or [], overrides or [], as_json, strict, trials, is_verbose()))
+
+
+def main() -> None:
+    def interrupt(*_: object) -> None:
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGTERM, interrupt)
+    try:
+        app()
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except Exception as error:
+        from enginesmith.report.secrets import redact
+
+        if is_verbose():
+            traceback.print_exc()
+        if isinstance(error, OSError):
+            error = EnginesmithError(f"{error.filename or 'a file'}: {error.strerror or error}")
+        elif not isinstance(error, EnginesmithError):
+            error = EnginesmithError(f"unexpected {brief(error)}. This is a bug; --verbose shows where")
+        print(f"error: {redact(str(error))}", file=sys.stderr, flush=True)
+        sys.exit(error.exit_status)

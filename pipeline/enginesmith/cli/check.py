@@ -1,0 +1,58 @@
+"""`enginesmith check`"""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+
+from enginesmith import backends
+from enginesmith.bundle import GRAPH
+from enginesmith.cli import console
+from enginesmith.config.reading import read_config
+from enginesmith.config.targets import Target
+from enginesmith.errors import ConfigError, suggest
+from enginesmith.records import Finding
+
+
+def _named(spec: str, configured: list[Target]) -> tuple[Target, str | None]:
+    name, _, version = spec.strip().lower().partition("@")
+    if name not in backends.MODULES:
+        raise ConfigError(f"--backend {spec}: no such backend; {suggest(name, backends.MODULES)}")
+    target = next((t for t in configured if t.backend == name), None) or Target.model_validate({"backend": name})
+    return target.model_copy(update={"optional": False}), version or None
+
+
+def run(path: Path, asked: list[str], overrides: list[str], as_json: bool, strict: bool, trials: bool, verbose: bool) -> int:
+    results: list[list[Finding]]
+    if path.suffix.lower() == ".onnx":
+        subjects = [_named(spec, []) for spec in asked or backends.MODULES]
+        if not path.is_file():
+            raise ConfigError(f"{path} does not exist")
+        from enginesmith.stages import lowering
+
+        results = lowering.check(path, subjects, True, trials)
+    else:
+        config = read_config(path, overrides)
+        required_first = sorted(config.targets, key=lambda target: target.optional)
+        subjects = [_named(spec, config.targets) for spec in asked] or [(target, None) for target in required_first]
+        subjects = list({(t.backend, version, str(t.options)): (t, version) for t, version in reversed(subjects)}.values())[::-1]
+
+        from enginesmith.stages import cache, deploy
+        from enginesmith.stages.run import Run
+
+        with cache.Cache() as store:
+            work = Run(store, console.LiveProgress(verbose), config.name, config.timeout)
+            graph = deploy.export(work, config).folder / GRAPH
+            with work.step("check"):
+                results = work.call("stages.lowering:check", graph, subjects, config.rewrites, trials)
+
+    findings = list({finding.model_dump_json(): finding for group in results for finding in group}.values())
+    if as_json:
+        print(json.dumps({"findings": [finding.model_dump() for finding in findings]}, indent=1))
+    else:
+        console.show_findings(findings)
+        for name in dict.fromkeys(target.backend for target, _ in subjects):
+            if not any(finding.backend == name for finding in findings):
+                console.say(f"{name}: no gaps", "green")
+    blocked = any(f.resolution == "unresolved" for (target, _), group in zip(subjects, results) for f in group if not target.optional)
+    return int(blocked or (strict and bool(findings)))

@@ -1,0 +1,101 @@
+"""Progress and results on the terminal. Without one, the same comes out as plain lines."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.progress_bar import ProgressBar
+from rich.status import Status
+from rich.table import Table
+from rich.text import Text
+
+from enginesmith.errors import listing
+from enginesmith.records import Finding, Report
+from enginesmith.report import rows, secrets
+from enginesmith.stages.run import Progress
+
+_COLOURS = {"verified": "green", "built": "cyan", "skipped": "yellow", "failed": "red", "unresolved": "red", "passed": "green"}
+
+
+def _console(stderr: bool = False) -> Console:
+    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    if not console.is_terminal:
+        console.width = 400
+    return console
+
+
+def say(text: str = "", style: str | None = None, stderr: bool = False) -> None:
+    _console(stderr).print(secrets.redact(text), style=style)
+
+
+def table(columns: Sequence[str], cells: Iterable[Sequence[str]]) -> None:
+    grid = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for column in grid.columns:
+        column.overflow = "fold"
+    for row in cells:
+        grid.add_row(*(Text(cell, _COLOURS.get(cell.rstrip("*"), "")) for cell in row))
+    _console().print(grid, soft_wrap=False)
+
+
+class LiveProgress(Progress):
+    def __init__(self, verbose: bool = False) -> None:
+        self.console, self.verbose = _console(stderr=True), verbose
+        self._status: Status | None = None
+        self._step = ""
+
+    def start(self, step: str) -> None:
+        self._step = step
+        if self.console.is_terminal:
+            self._status = self.console.status(Text(step))
+            self._status.start()
+
+    def update(self, text: str, share: float | None) -> None:
+        if self._status is not None:
+            line = Table.grid(padding=(0, 1))
+            line.add_row(Text(f"{self._step}: {text}"), *([] if share is None else [ProgressBar(1, share, width=24)]))
+            self._status.update(line)
+        elif self.verbose:
+            self.console.print(f"        {self._step}: {text}" + ("" if share is None else f" ({share:.0%})"))
+
+    def finish(self, step: str, seconds: float, note: str, failed: bool) -> None:
+        if self._status is not None:
+            self._status.stop()
+            self._status = None
+        note = "stopped" if failed else note
+        self.console.print(f"{seconds:6.1f} s  {step}" + (f" ({note})" if note else ""), style="red" if failed else "dim")
+
+
+def show_findings(findings: Sequence[Finding]) -> None:
+    for finding, count in rows.grouped(findings):
+        outcome = f"{finding.resolution} by {finding.rewrite}" if finding.rewrite else finding.resolution
+        say(f"{finding.backend}: {f'{count} x ' if count > 1 else ''}{finding} [{outcome}]", _COLOURS.get(finding.resolution))
+
+
+def show_report(report: Report, folder: Path, out: Path | None = None) -> None:
+    say()
+    show_findings([finding for finding in report.findings if finding.resolution != "unresolved"])
+    if report.repairs:
+        say(f"repaired at export: {listing(dict.fromkeys(repair.name for repair in report.repairs), 12)}")
+    if report.inputs:
+        say()
+        table(rows.COLUMNS, (rows.target_cells(report, target) for target in report.targets))
+        say()
+        notes: dict[str, list[str]] = {}
+        for target in report.targets:
+            for note in rows.target_notes(target):
+                notes.setdefault(note, []).append(target.name)
+        for note, names in notes.items():
+            say(f"{', '.join(names)}: {note}")
+    for warning in report.warnings:
+        say(f"warning: {warning}", "yellow")
+    if notice := rows.stand_in_notice(report):
+        say(notice, "bold yellow")
+    if out is not None and folder != out:
+        say(f"{out} keeps the engines that it had; this run's files are in {folder}")
+    if report.status == "failed":
+        say(f"failed: {report.reason}", "bold red", stderr=True)
+    best = f", recommended: {report.recommended}" if report.recommended else ""
+    say(f"{report.status} in {report.seconds:.0f} s{best}. Report: {folder / 'report.html'}", "bold")

@@ -1,0 +1,95 @@
+"""Scatters, masked writes and shifts that the exporter lacks or gets wrong."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+
+def scatter_reduce(x: Any, dim: int, index: Any, source: Any, reduce: str, include_self: bool = True) -> Any:
+    """ONNX has no mean, and always includes what was there."""
+    if include_self and reduce != "mean":
+        return NotImplemented
+    source = _cropped(source, index)
+    counts = torch.zeros_like(x, dtype=torch.float32).scatter_add(dim, index, torch.ones_like(index, dtype=torch.float32))
+    start = x
+    if not include_self:
+        # Any of a cell's own updates is a neutral start for its maximum or minimum.
+        neutral = x.scatter(dim, index, source) if reduce in ("amax", "amin") else int(reduce == "prod")
+        start = torch.where(counts > 0, neutral, x)
+    result = start.scatter_reduce(dim, index, source, "sum" if reduce == "mean" else reduce)
+    if reduce != "mean":
+        return result
+    counts = (counts + include_self).clamp(min=1).to(x.dtype)
+    return result / counts if x.is_floating_point() else result // counts
+
+
+def _cropped(source: Any, index: Any) -> Any:
+    for axis, size in enumerate(index.shape):
+        source = source.narrow(axis, 0, size)
+    return source
+
+
+def _along(index: Any, dim: int, source: Any) -> Any:
+    return index.long().reshape(-1, *[1] * (source.ndim - 1 - dim % source.ndim)).expand(source.shape)
+
+
+def index_reduce(x: Any, dim: int, index: Any, source: Any, reduce: str, include_self: bool = True) -> Any:
+    index = _along(index, dim, source)
+    result = scatter_reduce(x, dim, index, source, reduce, include_self)
+    return x.scatter_reduce(dim, index, source, reduce) if result is NotImplemented else result
+
+
+def index_put(x: Any, indices: list[Any], values: Any, accumulate: bool = False) -> Any:
+    """One value for all that a mask selects needs no positions, whose number would depend on the data."""
+    given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
+    if len(given) == 1 and given[0][1].dtype == torch.bool:
+        axis, mask = given[0]
+        trailing = x.ndim - axis - mask.ndim
+        if values.ndim <= trailing or all(isinstance(size, int) and size == 1 for size in values.shape):
+            values = values.to(x.dtype).reshape(values.shape[max(values.ndim - trailing, 0) :])
+            return torch.where(mask.reshape(*mask.shape, *[1] * trailing), x + values if accumulate else values, x)
+    return NotImplemented if values.dtype == x.dtype else torch.ops.aten.index_put(x, indices, values.to(x.dtype), accumulate)
+
+
+def masked_scatter(x: Any, mask: Any, source: Any) -> Any:
+    mask, source = mask.expand(x.shape), source.flatten()
+    rank = (mask.flatten().long().cumsum(0) - 1).clamp(min=0)
+    return torch.where(mask, torch.cat([source, source.new_zeros(1)]).index_select(0, rank).reshape(x.shape), x)
+
+
+def histc(x: Any, bins: int = 100, min: float = 0, max: float = 0) -> Any:
+    x = x.flatten()
+    low, high = (x.min(), x.max()) if min == max else (min, max)
+    cell = ((x - low) * bins / (high - low)).long().clamp(0, bins - 1)
+    return x.new_zeros(bins).scatter_add(0, cell, ((x >= low) & (x <= high)).to(x.dtype))
+
+
+def _power_of_two(exponent: Any) -> Any:
+    if not torch.is_tensor(exponent):
+        return 2**exponent
+    power = torch.ones_like(exponent)
+    for bit in range(6 if exponent.dtype == torch.int64 else 5):  # in integers: a float power is not exact
+        power = torch.where(exponent // 2**bit % 2 == 1, power * 2 ** (2**bit), power)
+    return power
+
+
+def _shift_left(x: Any, by: Any) -> Any:
+    return NotImplemented if x.dtype == torch.uint8 else x * _power_of_two(by)
+
+
+def _shift_right(x: Any, by: Any) -> Any:
+    """ONNX shifts only unsigned integers."""
+    return NotImplemented if x.dtype == torch.uint8 else x // _power_of_two(by)
+
+
+TABLE = {
+    "scatter_reduce": scatter_reduce,
+    "index_reduce": index_reduce,
+    "index_put": index_put,
+    "masked_scatter": masked_scatter,
+    "histc": histc,
+    **dict.fromkeys(("__lshift__", "bitwise_left_shift"), _shift_left),
+    **dict.fromkeys(("__rshift__", "bitwise_right_shift"), _shift_right),
+}

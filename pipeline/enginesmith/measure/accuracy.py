@@ -1,0 +1,70 @@
+"""Task accuracy: an engine's score beside the reference's, on the same samples."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from enginesmith import usercode
+from enginesmith.config.schema import Accuracy
+from enginesmith.data.samples import Arrays, Sample
+from enginesmith.errors import EnginesmithError
+from enginesmith.records import TaskAccuracy
+
+
+def top_1(outputs: Arrays, labels: np.ndarray) -> np.ndarray:
+    hits: np.ndarray = next(iter(outputs.values())).argmax(-1) == labels
+    return hits
+
+
+class Scores:
+    def __init__(self, settings: Accuracy) -> None:
+        self._settings = settings
+        self._metric: Callable[..., Any] = usercode.resolve(settings.metric) if settings.metric else top_1
+        self._rows: list[tuple[float, float, float]] = []  # reference, engine, samples
+        self._chance = 0.0
+
+    def add(self, got: Arrays, sample: Sample, count: int) -> None:
+        sides = [sample.outputs, got]
+        if sample.labels is not None and len(sample.labels) < count:  # the batch was filled up with repeats
+            sides = [{n: x[: len(sample.labels)] if x.shape[:1] == (count,) else x for n, x in side.items()} for side in sides]
+            count = len(sample.labels)
+        if not count:
+            return
+        try:
+            reference, engine = (np.asarray(self._metric(side, sample.labels), float).reshape(-1) for side in sides)
+        except Exception as error:
+            raise EnginesmithError(f"accuracy.metric failed: {usercode.blamed(error)}") from error
+        if not np.isfinite(reference).all() or not reference.size or engine.shape != reference.shape:
+            raise EnginesmithError("accuracy.metric must give one finite number, or one for each sample")
+        self._rows += [(a, b, count / len(reference)) for a, b in zip(reference, engine)]
+        if self._metric is top_1:
+            self._chance = 1 / next(iter(got.values())).shape[-1]
+
+    def result(self) -> TaskAccuracy:
+        if not self._rows:
+            return TaskAccuracy()
+        reference, engine, weights = np.array(self._rows).T
+        drops = np.nan_to_num(reference - engine, nan=1e9)
+        drop, count = float(np.average(drops, weights=weights)), len(drops)
+        spread = 1.96 * math.sqrt(np.average((drops - drop) ** 2, weights=weights) / max(count - 1, 1))
+        if self._metric is top_1:
+            spread = max(spread, 3 / count)  # the rule of three: no differing sample is no proof of no drop
+        mean = float(np.average(reference, weights=weights))
+        return TaskAccuracy(
+            metric=self._metric.__name__.replace("top_1", "top-1"),
+            samples=round(weights.sum()),
+            reference=mean,
+            engine=mean - drop,
+            drop=drop,
+            drop_interval=(drop - spread, drop + spread),
+            max_drop=self._settings.max_drop,
+        )
+
+    def can_decide(self) -> bool:
+        """A reference that scores like chance has nothing to lose, so any engine would keep its score."""
+        reference = self.result().reference
+        return reference is not None and (self._metric is not top_1 or reference > self._chance + max(0.05, self._chance / 4))

@@ -1,0 +1,132 @@
+"""Latency and throughput, by the conventions of trtexec and benchmark_app."""
+
+from __future__ import annotations
+
+import resource
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from enginesmith import backends, workers
+from enginesmith.backends import cuda
+from enginesmith.backends.cuda import clocks
+from enginesmith.config.schema import Benchmark
+from enginesmith.config.targets import Target
+from enginesmith.data.samples import Arrays, Sample, SampleSet, corner, describe, generate, point_of
+from enginesmith.records import Measured, Percentiles, Point, Signature, Timing
+
+Clock = Callable[[], float]
+Workload = list[tuple[Point, Arrays]]
+
+
+def percentiles(milliseconds: Sequence[float]) -> Percentiles:
+    """By nearest rank, so that each figure is a time that was measured."""
+    p50, p90, p99 = np.percentile(milliseconds, (50, 90, 99), method="inverted_cdf")
+    times = np.asarray(milliseconds)
+    return Percentiles(p50=p50, p90=p90, p99=p99, min=times.min(), max=times.max(), mean=times.mean(), std=times.std())
+
+
+def workload(signature: Signature, samples: Iterable[Sample], batches: Sequence[int] = ()) -> Workload:
+    """Inputs at each batch size and otherwise at `opt`. They come from a saved sample, whose indices are valid."""
+    base, batch = corner(signature.dims, "opt"), signature.batch
+    saved = next((s.inputs for s in samples if point_of(signature, s.inputs) == base), None)
+    saved = saved or generate(signature, base, np.random.default_rng(0))
+    if batch is None:
+        return [(base, saved)]
+    dim, result = signature.dims[batch], []
+    for size in sorted({size for size in batches if size in dim.sizes} or {dim.min, *dim.opt, dim.max}):
+        inputs = dict(saved)
+        for spec in signature.inputs:
+            for axis in (axis for axis, name in enumerate(spec.shape) if name == batch):
+                inputs[spec.name] = inputs[spec.name].take(np.arange(size) % base[batch], axis)
+        result.append((base | {batch: size}, inputs))
+    return result
+
+
+def repeat(call: Callable[[], Any], seconds: float, iterations: int, clock: Clock = time.perf_counter) -> list[float]:
+    """Each call's milliseconds, for at least this long and this often."""
+    times: list[float] = []
+    start = now = clock()
+    while len(times) < iterations or now - start < seconds:
+        before = clock()
+        call()
+        now = clock()
+        times.append((now - before) * 1e3)
+    return times
+
+
+def latency(
+    runner: Any, point: Point, inputs: Arrays, count: int, options: Benchmark, clock: Clock = time.perf_counter
+) -> Timing:
+    """One call at a time, back to back. Each shape is warmed up anew, twice, since the second call captures a graph."""
+    workers.progress(describe(point))
+    repeat(lambda: runner(inputs), options.warmup_seconds, 2, clock)
+    times = repeat(lambda: runner(inputs), options.seconds, options.iterations, clock)
+    timing = Timing(dims=point, iterations=len(times), latency_ms=percentiles(times), throughput_per_s=count * len(times) * 1e3 / sum(times))
+    if runner.device_times(inputs) is not None:
+        parts: list[dict[str, float]] = []
+        repeat(lambda: parts.append(runner.device_times(inputs)), options.seconds, options.iterations, clock)
+        timing.compute_ms = percentiles([part["compute"] for part in parts])
+        timing.notes = _doubts(timing.compute_ms, {key: float(np.median([p[key] for p in parts])) for key in parts[0]})
+    return timing
+
+
+def _doubts(compute: Percentiles, medians: dict[str, float]) -> list[str]:
+    """trtexec's warnings."""
+    doubts = []
+    if compute.std > 0.025 * compute.mean:
+        doubts.append(f"compute time varies by {compute.std / compute.mean:.1%}; lock the GPU's clocks")
+    if medians.get("enqueue", 0) > 0.8 * compute.p50:
+        doubts.append("enqueueing takes over 80% of compute time, so the host limits this engine")
+    doubts += [f"the {copy} takes as long as the compute" for copy in ("upload", "download") if medians.get(copy, -1) >= compute.p50]
+    return doubts
+
+
+def throughput(runner: Any, point: Point, inputs: Arrays, count: int, options: Benchmark) -> Timing:
+    """As many calls in flight as the runner takes. They wait for each other, so no latency is quoted."""
+    threads = runner.concurrency
+    workers.progress(f"{describe(point)}, {threads} at once")
+
+    def together(seconds: float, iterations: int) -> int:
+        with ThreadPoolExecutor(threads) as pool:
+            return sum(pool.map(lambda _: len(repeat(lambda: runner(inputs), seconds, iterations)), range(threads)))
+
+    together(options.warmup_seconds, 2)
+    start = time.perf_counter()
+    calls = together(options.seconds, -(-options.iterations // threads))
+    rate = count * calls / (time.perf_counter() - start)
+    return Timing(dims=point, concurrency=threads, iterations=calls, latency_ms=None, throughput_per_s=rate)
+
+
+def benchmark(artifact: Path, target: Target, signature: Signature, samples: Path | None, options: Benchmark) -> Measured:
+    backend, result = backends.backend(target.backend), Measured()
+    work = workload(signature, SampleSet(samples) if samples else (), options.batches)
+    start = time.perf_counter()
+    with backend.open_artifact(artifact, target) as runner:
+        result.load_ms = (time.perf_counter() - start) * 1e3
+        result.first_call_ms = repeat(lambda: runner(work[0][1]), 0, 1)[0]
+        result.timings = [latency(runner, point, inputs, signature.count(point), options) for point, inputs in work]
+        result.conditions = {"calls": "back to back", **runner.details(), **gpu_conditions(target)}
+        result.peak_memory_bytes = _peak_memory()
+    if options.concurrency:
+        with backend.open_artifact(artifact, target, throughput=True) as runner:
+            if runner.concurrency > 1:
+                point, inputs = work[-1 if target.device_kind == "cuda" else 0]
+                result.timings.append(throughput(runner, point, inputs, signature.count(point), options))
+    return result
+
+
+def gpu_conditions(target: Target) -> dict[str, Any]:
+    card = cuda.find_card(target) if target.device_kind == "cuda" else ""
+    return {} if isinstance(card, str) else {"gpu": card.kind, "transfers": "included", **clocks.readings(card.bus)}
+
+
+def _peak_memory() -> int:
+    status = Path("/proc/self/status")
+    if status.exists():  # getrusage would count what the parent held when it started this process
+        return 1024 * int(status.read_text().partition("VmHWM:")[2].split()[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -1,0 +1,3 @@
+from enginesmith.records import Report
+def render(report: Report) -> str:
+    return ""

@@ -1,0 +1,107 @@
+"""The job that makes the bundle's graph one that a backend takes: check, rewrite, speed passes, and a comparison."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+import onnx_ir as ir
+
+from enginesmith import backends, speed, workers
+from enginesmith.backends import tensorrt
+from enginesmith.bundle import GRAPH, Bundle
+from enginesmith.config.targets import Target
+from enginesmith.errors import EnginesmithError, listing
+from enginesmith.export import finishing
+from enginesmith.graphs import files, tidying
+from enginesmith.records import Finding, Lowered
+from enginesmith.rewrites import driver, legacy_files
+from enginesmith.rewrites.rule import Rewrite
+from enginesmith.support.checker import Checker
+
+Choice = bool | list[str]  # the config's `rewrites`
+
+
+def _rules(choice: Choice) -> list[Rewrite] | None:
+    return driver.all_rewrites(() if choice is True else choice) if choice else None
+
+
+def _checker(target: Target, version: str | None = None, trials: bool = True) -> Checker:
+    loadable = getattr(target.options, "plugins", None) and backends.version(target.backend)
+    return Checker(target, version, trials, tensorrt.plugin_names(target) if loadable else ())
+
+
+def check(graph: Path, subjects: Sequence[tuple[Target, str | None]], choice: Choice, trials: bool = True) -> list[list[Finding]]:
+    """The findings for each (target, version). The rewrites really run, on a copy that is then dropped."""
+    model, rules = files.load(graph), _rules(choice)
+    legacy_files.flatten(model)
+    results = []
+    for target, version in subjects:
+        checker = _checker(target, version, trials)
+        results.append(driver.close_gaps(model.clone(), checker, rules) if checker.sees_anything(model) else [])
+    return results
+
+
+def lower(bundle: Bundle, target: Target, choice: Choice, fast: bool, folder: Path) -> Lowered:
+    rules, checker = _rules(choice), _checker(target)
+    model = _narrowed(bundle)
+    findings = driver.close_gaps(model, checker, rules)
+    result = Lowered(findings=findings)
+    if any(finding.resolution == "unresolved" for finding in findings):
+        return result
+    comparable = not any(finding.resolution == "plugin" for finding in findings)  # only TensorRT can run a plugin
+    if fast and comparable:
+        quick = _narrowed(bundle)
+        if passes := speed.apply(quick, target.backend):
+            workers.progress("comparing")
+            closed = all(finding.resolution != "unresolved" for finding in driver.close_gaps(quick, checker, rules))
+            miss = _save_and_compare(quick, bundle, rules, folder) if closed else "they left a gap"
+            if miss is None:
+                return Lowered(findings=findings, passes=passes)
+            print(f"the speed passes {passes} were undone: {miss}")
+        del quick
+    if not driver.make_runnable(model, rules) and not findings and bundle.signature.dims == bundle.exported.signature.dims:
+        for path in bundle.folder.glob(f"{GRAPH}*"):
+            shutil.copyfile(path, folder / path.name)
+    elif not comparable:
+        tidying.sweep(model)
+        files.save(model, folder / GRAPH)
+    elif miss := _save_and_compare(model, bundle, rules, folder):
+        raise EnginesmithError(f"{_culprit(bundle, checker, rules or [], findings, folder)} changes the result: {miss}")
+    return result
+
+
+def _narrowed(bundle: Bundle) -> ir.Model:
+    """The bundle's graph, with the sizes fixed that the target fixes."""
+    model, specs = files.load(bundle.graph), {spec.name: spec for spec in bundle.signature.inputs}
+    shapes = [finishing.shape_of(specs[value.name], bundle.signature) for value in model.graph.inputs]
+    if shapes != [value.shape for value in model.graph.inputs]:
+        for value, shape in zip(model.graph.inputs, shapes):
+            value.shape = shape
+        tidying.simplify(model)
+    return model
+
+
+def _save_and_compare(model: ir.Model, bundle: Bundle, rules: list[Rewrite] | None, folder: Path) -> str | None:
+    driver.make_runnable(model, rules)
+    tidying.simplify(model)
+    for stale in folder.iterdir():
+        stale.unlink()
+    graph = files.save(model, folder / GRAPH)
+    try:
+        misses = finishing.compare(graph, bundle.signature, bundle.samples(), bundle.limits("fp32"))
+    except EnginesmithError as error:
+        return str(error)
+    return misses[0].message if misses else None
+
+
+def _culprit(bundle: Bundle, checker: Checker, rules: list[Rewrite], findings: list[Finding], folder: Path) -> str:
+    """Apply each rewrite alone, to name the one at fault."""
+    used = {finding.rewrite: finding for finding in reversed(findings) if finding.rewrite}
+    for name, finding in used.items():
+        model = _narrowed(bundle)
+        driver.close_gaps(model, checker, [rule for rule in rules if rule.name == name])
+        if len(used) == 1 or _save_and_compare(model, bundle, None, folder):
+            return f"the rewrite {name} of {finding.op}" + (f" at {finding.source}" if finding.source else "")
+    return f"rewriting ({listing(used) or 'for ONNX Runtime'})"

@@ -1,0 +1,115 @@
+"""The output folder. A run that is worse than what the folder holds goes beside it, not over it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from enginesmith import folders
+from enginesmith.errors import ConfigError, EnginesmithError
+from enginesmith.records import Exported, Prepared, Report, Stored
+from enginesmith.report import page, ranking, secrets
+from enginesmith.stages.cache import Cache
+
+REPORT, PAGE = "report.json", "report.html"
+FAILED, STAND_INS = "failed", "stand-ins"
+
+
+class StoredBundle(Stored):
+    """bundle/bundle.json"""
+
+    exported: Exported
+    prepared: Prepared
+    config: dict[str, Any]
+
+
+def previous(folder: Path) -> Report | None:
+    try:
+        return Report.read(folder / REPORT) if (folder / REPORT).exists() else None
+    except EnginesmithError as error:
+        raise ConfigError(f"{folder / REPORT} is not a report that this release can read; move it, or choose another --out") from error
+
+
+def check_destination(out: Path, targets: Sequence[str]) -> None:
+    """Refuse before the work, not after it."""
+    existing = next(path for path in (out, *out.absolute().parents) if path.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise ConfigError(f"--out {out}: {existing} is not a folder that can be written")
+    if existing == out:
+        with folders.locked(out):
+            likely = [f"{name}/model.{kind}" for name in ("bundle", *targets) for kind in ("onnx", "xml", "bin", "engine")]
+            _refuse_foreign(out, [PAGE, "deploy.log", *likely], previous(out))
+
+
+def _refuse_foreign(folder: Path, names: Sequence[str], old: Report | None) -> None:
+    for name in set(names) - set(old.files if old else ()):
+        if os.path.lexists(folders.inside(folder, name)):
+            raise ConfigError(f"{folder / name} was not written by Enginesmith and would be lost; move it, or choose another --out")
+
+
+def publish(out: Path, report: Report, files: dict[str, Path], cache: Cache, keep: Sequence[str] = ()) -> Path:
+    """Write the run, and give the folder that it went to. Targets named in `keep` stay if the model is the same."""
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        with folders.locked(out):
+            old = previous(out)
+            aside = None
+            if old is not None and old.status == "passed":
+                real = {t.name for t in old.targets if t.artifact and not t.stand_ins}
+                spoils = any(t.stand_ins and t.name in real for t in report.targets)
+                spoils |= bool(real) and all(t.stand_ins for t in report.targets) and not real <= set(keep)
+                aside = FAILED if report.status != "passed" else STAND_INS if spoils else None
+            if aside is None:
+                write(out, report, files | _carried(out, old, report, keep), cache, also_remove=_set_aside(out))
+                return out
+            (out / aside).mkdir(exist_ok=True)
+            with folders.locked(out / aside):
+                write(out / aside, report, files, cache)
+            return out / aside
+    except OSError as error:
+        raise EnginesmithError(f"cannot write {out}: {error.strerror}. What it held is unchanged") from error
+
+
+def _carried(out: Path, old: Report | None, report: Report, keep: Sequence[str]) -> dict[str, Path]:
+    kept = [t for t in (old.targets if old else ()) if t.name in keep and t.status != "failed"]
+    if old is None or not kept:
+        return {}
+    if (old.model_hash, old.signature) != (report.model_hash, report.signature):
+        report.warnings.append(f"the model has changed, so its earlier targets were removed: {', '.join(t.name for t in kept)}")
+        return {}
+    report.targets += kept
+    report.findings += [f for f in old.findings if f.backend in {t.backend for t in kept} and f not in report.findings]
+    ranking.conclude(report)
+    names = [name for target in kept for name in target.files | target.graph_files]
+    names += [name for name in old.files if name.startswith("bundle/data/") and any(t.precision == "int8" for t in kept)]
+    return {name: folders.inside(out, name) for name in names if (out / name).exists()}
+
+
+def _set_aside(out: Path) -> list[str]:
+    """The files of earlier runs that went beside the folder, which this one outdates."""
+    names = []
+    for aside in (FAILED, STAND_INS):
+        with contextlib.suppress(EnginesmithError):
+            names += [f"{aside}/{name}" for name in (*Report.read(out / aside / REPORT).files, REPORT)]
+    return names
+
+
+def write(folder: Path, report: Report, files: dict[str, Path], cache: Cache, also_remove: Sequence[str] = ()) -> None:
+    """Replace the folder's report and files in one step. The caller holds its lock."""
+    old = previous(folder)
+    report.files = sorted({*files, PAGE})
+    _refuse_foreign(folder, report.files, old)
+    with folders.change(folder, [*(set(old.files if old else ()) - set(report.files)), *also_remove]) as staging:
+        for name, source in files.items():
+            (staging / name).parent.mkdir(parents=True, exist_ok=True)
+            if source.suffix in (".log", ".json"):
+                (staging / name).write_text(secrets.redact(source.read_text("utf-8", "replace")), encoding="utf-8")
+            elif cache.content(folder / name) != cache.hash(source):
+                shutil.copyfile(source, staging / name)
+        clean = Report.model_validate_json(secrets.redact(report.model_dump_json(fallback=str)))
+        clean.write(staging / REPORT)
+        (staging / PAGE).write_text(page.render(clean), encoding="utf-8")

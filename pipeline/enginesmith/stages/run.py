@@ -1,0 +1,77 @@
+"""What the stages of one run share: the cache, the log, worker processes and the user's view of progress."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from enginesmith import host, workers
+from enginesmith.stages.cache import Cache, Entry, R
+from enginesmith.stages.reads import Reads
+
+FOLDER = object()  # among a stage's arguments, stands for the folder that it writes
+
+
+class Progress:
+    """Told of each step. This one keeps quiet; the command line has its own."""
+
+    def start(self, step: str) -> None: ...
+
+    def update(self, text: str, share: float | None) -> None: ...
+
+    def finish(self, step: str, seconds: float, note: str, failed: bool) -> None: ...
+
+
+class Run:
+    def __init__(self, cache: Cache, progress: Progress, name: str, timeout: float, deadline: float | None = None) -> None:
+        self.cache, self.progress, self.name = cache, progress, name
+        self.timeout, self.deadline = timeout, deadline
+        self.log = cache.scratch / "deploy.log"
+        self.log.write_bytes(b"")
+
+    @contextlib.contextmanager
+    def step(self, title: str) -> Iterator[list[str]]:
+        """Notes added to the list are shown when the step ends."""
+        notes: list[str] = []
+        start, failed = time.monotonic(), True
+        self.progress.start(title)
+        try:
+            yield notes
+            failed = False
+        finally:
+            self.progress.finish(title, time.monotonic() - start, ", ".join(filter(None, notes)), failed)
+
+    def call(self, job: str, *args: Any) -> Any:
+        """Run `module:function` of this package in a worker process."""
+        timeout = self.timeout if self.deadline is None else max(min(self.timeout, self.deadline - time.monotonic()), 0)
+        options = {"log": self.log, "scratch": self.cache.scratch, "timeout": timeout, "listener": self.progress.update}
+        return workers.spawned(f"enginesmith.{job}", *args, **options)  # type: ignore[arg-type]
+
+    def stage(
+        self,
+        title: str,
+        parts: dict[str, Any],
+        kind: type[R],
+        job: str,
+        *args: Any,
+        libraries: tuple[str, ...] = (),
+        runs_user_code: bool = False,
+        reusable: Callable[[R], bool] = lambda _: True,
+    ) -> Entry[R]:
+        """A cached job. `parts` must hold all that its result depends on, apart from files that users' code reads."""
+
+        def produce(folder: Path) -> tuple[R, Reads | None]:
+            given = [folder if arg is FOLDER else arg for arg in args]
+            if runs_user_code:
+                return self.call("stages.reads:tracked", f"enginesmith.{job}", *given)  # type: ignore[no-any-return]
+            return self.call(job, *given), None
+
+        versions = {name: version for name, version in host.versions().items() if name.startswith(("numpy", "onnx", *libraries))}
+        with self.step(title) as notes:
+            stage = title.rpartition(": ")[2].split()[0]
+            entry = self.cache.stage(stage, f"{self.name} {title}", parts | {"library versions": versions}, kind, produce, reusable)
+            notes.append(entry.note)
+        return entry
