@@ -101,8 +101,8 @@ def standard_cases() -> list[Case]:
             setting = array.dtype.kind in "iu" and formal.type_str != schema.inputs[0].type_str
             scalar = array.ndim == 0 or node.op_type.endswith("QuantizeLinear")
             (fixed if position and (named or setting or scalar) else inputs)[port.name] = array
-        if node.op_type == "ConstantOfShape":
-            inputs, fixed = {}, inputs
+        if node.op_type in ("ConstantOfShape", "Range"):
+            inputs, fixed = {}, inputs | fixed
         expected = {port.name: np.asarray(array) for port, array in zip(graph.output, wanted)}
         cases.append(make(case.name, [node], opset, inputs, fixed, expected))
     return cases
@@ -217,6 +217,11 @@ def probes() -> Iterator[Case]:
     through = [helper.make_node("Cast", ["x"], ["u"], to=uint8), helper.make_node("Cast", ["u"], ["y"], to=float32)]
     for subject in (0, 1):
         case = make(f"probe_uint8_inside_{subject}", through, 20, {"x": real(5) * 9 + 10}, {})
+        case.subject = subject
+        yield case
+    pair = [helper.make_node("QuantizeLinear", ["x", "s", "z"], ["q"]), helper.make_node("DequantizeLinear", ["q", "s", "z"], ["y"])]
+    for subject in (0, 1):
+        case = make(f"probe_quantised_{subject}", pair, 20, {"x": real(2, 5)}, {"s": np.array(0.01, np.float32), "z": np.array(0, np.int8)})
         case.subject = subject
         yield case
     yield from _control_flow(real(2, 3))

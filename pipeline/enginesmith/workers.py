@@ -5,23 +5,37 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import faulthandler
+import functools
+import gc
+import importlib
 import os
+import pickle
 import pkgutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 import traceback
 from collections.abc import Callable
+from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, Literal, NoReturn, TypeVar
 
 from enginesmith.errors import EnginesmithError, WorkerLost, brief
 
 T = TypeVar("T")
 Listener = Callable[[str, float | None], None]
 
+Kind = Literal["runtime", "graph", "torch"]
+
+_GRAPH = ("enginesmith.stages.lowering", "onnxscript.optimizer")
+_PRELOADS: dict[Kind, tuple[str, ...]] = {
+    "runtime": ("enginesmith.measure.verify", "enginesmith.stages.engines"),
+    "graph": _GRAPH,
+    "torch": (*_GRAPH, "enginesmith.export.job", "torch._dynamo", "torch.onnx._internal.exporter._compat"),
+}
 _PR_SET_PDEATHSIG = 1
 _parent: Connection | None = None
 
@@ -32,32 +46,67 @@ def progress(text: str, share: float | None = None) -> None:
         _parent.send(("progress", (text, share)))
 
 
-def spawned(job: str, *args: Any, log: Path, scratch: Path, timeout: float, listener: Listener) -> Any:
-    """Call `module:function` in a new interpreter, whose output goes to the log."""
-    ours, theirs = Pipe()
-    # -P keeps the current folder off the import path, where a user's onnx.py or pipeline.py would get in the way.
-    command = [sys.executable, "-P", "-c", "from enginesmith.workers import serve; serve()", str(theirs.fileno())]
-    with ours, log.open("ab") as sink:
-        sink.write(f"\n==== {job}\n".encode())
-        sink.flush()
-        with theirs:
+@dataclass(frozen=True)
+class Job:
+    function: str
+    """module:name"""
+    args: tuple[Any, ...]
+    log: Path
+    scratch: Path
+    """Its temporary files go here, since a killed worker cannot tidy up."""
+
+
+class Pool:
+    """Each job gets a new process, forked from a server that has done the slow imports and nothing else.
+
+    No server imports a vendor's runtime or runs users' code, so no job can leave a trace in the next.
+    """
+
+    def __init__(self) -> None:
+        self._servers: dict[str, tuple[subprocess.Popen[bytes], Connection]] = {}
+
+    def __enter__(self) -> Pool:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for kind in list(self._servers):
+            self._stop(kind)
+
+    def call(self, job: Job, kind: Kind, timeout: float, listener: Listener) -> Any:
+        if kind in self._servers and self._servers[kind][0].poll() is not None:
+            self._stop(kind)
+        process, connection = self._servers.get(kind) or self._start(kind, job.log)
+        try:
+            with contextlib.suppress(ConnectionError):
+                connection.send((job, dict(os.environ), os.getcwd()))
+            return _answer(connection, process.wait, listener, timeout)
+        except BaseException as error:
+            if isinstance(error, WorkerLost) or not isinstance(error, EnginesmithError):
+                self._stop(kind)
+            raise
+
+    def _start(self, kind: Kind, log: Path) -> tuple[subprocess.Popen[bytes], Connection]:
+        ours, theirs = Pipe()
+        # -P keeps the current folder off the import path, where a user's onnx.py would get in the way.
+        command = [sys.executable, "-Puc", "from enginesmith.workers import serve; serve()"]
+        with theirs, log.open("ab") as sink:
             process = subprocess.Popen(
-                [*command, str(os.getpid())],
+                [*command, str(theirs.fileno()), str(os.getpid()), *_PRELOADS[kind]],
                 stdin=subprocess.DEVNULL,
                 stdout=sink,
                 stderr=sink,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
-                env=os.environ | {"TMPDIR": str(scratch), "PYTHONUNBUFFERED": "1"},  # a killed worker cannot tidy up
             )
-        try:
-            with contextlib.suppress(ConnectionError):
-                ours.send((job, args))
-            return _answer(ours, process.wait, listener, timeout)
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+        self._servers[kind] = process, ours
+        return process, ours
+
+    def _stop(self, kind: str) -> None:
+        process, connection = self._servers.pop(kind)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+        connection.close()
 
 
 def forked(function: Callable[[], T]) -> T:
@@ -82,27 +131,58 @@ def forked(function: Callable[[], T]) -> T:
                 wait()
 
 
-def serve() -> NoReturn:
-    connection = Connection(int(sys.argv[1]))
+def serve() -> None:
+    global _parent
+    descriptor, parent, *preloads = sys.argv[1:]
+    sys.argv = ["enginesmith"]  # research code parses the command line at import
+    _die_with(int(parent))
+    _parent = connection = Connection(int(descriptor))
     os.set_inheritable(connection.fileno(), False)
-    parent, sys.argv = int(sys.argv[2]), ["enginesmith"]  # research code parses the command line at import
+    gc.disable()  # importing torch makes a million objects, which the collector would rescan all the while
+    for module in preloads:
+        with contextlib.suppress(ImportError):  # a job that needs it will say so
+            importlib.import_module(module)
+    gc.freeze()
+    gc.enable()
+    while True:
+        try:
+            request = connection.recv_bytes()
+        except (EOFError, ConnectionError):
+            os._exit(0)
+        try:
+            connection.send(("result", forked(functools.partial(_perform, request))))
+        except EnginesmithError as error:
+            connection.send(("error", error))
+
+
+def _perform(request: bytes) -> Any:
+    job, environment, folder = pickle.loads(request)
+    os.environ.clear()
+    os.environ.update(environment, TMPDIR=str(job.scratch))
+    os.chdir(folder)
+    tempfile.tempdir = None
+    with job.log.open("ab") as sink:
+        for descriptor in (1, 2):
+            os.dup2(sink.fileno(), descriptor)
     faulthandler.enable()
+    try:
+        return pkgutil.resolve_name(job.function)(*job.args)
+    except ModuleNotFoundError as error:
+        raise EnginesmithError(f'this step needs the {error.name} package: pip install "." in the checkout') from error
 
-    def job() -> Any:
-        name, args = connection.recv()
-        return pkgutil.resolve_name(name)(*args)
 
-    _work(connection, parent, job)
+def _die_with(parent: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
 
 
 def _work(connection: Connection, parent: int, function: Callable[[], Any]) -> NoReturn:
     global _parent
     _parent = connection
     try:
-        if sys.platform == "linux":
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        if os.getppid() != parent:
-            os._exit(1)
+        _die_with(parent)
         answer: tuple[str, Any]
         try:
             answer = ("result", function())

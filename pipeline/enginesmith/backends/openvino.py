@@ -41,8 +41,7 @@ def read_graph(graph: Path) -> Any:
 
     model = ov.Core().read_model(graph)
     # An input that only passes through to an output takes that output's name, and loses its own.
-    outputs = {name for port in model.outputs for name in port.names}
-    if any(port.names <= outputs for port in model.inputs):
+    if any(reader.get_node().get_type_name() == "Result" for port in model.inputs for reader in port.get_target_inputs()):
         import onnx
 
         for port, declared in zip(model.inputs, onnx.load(graph, load_external_data=False).graph.input):

@@ -39,9 +39,10 @@ def run(path: Path, asked: list[str], overrides: list[str], as_json: bool, stric
 
         from enginesmith.stages import cache, deploy
         from enginesmith.stages.run import Run
+        from enginesmith.workers import Pool
 
-        with cache.Cache() as store:
-            work = Run(store, console.LiveProgress(verbose), config.name, config.timeout)
+        with cache.Cache() as store, Pool() as pool:
+            work = Run(store, pool, console.LiveProgress(verbose), config.name, config.timeout)
             graph = deploy.export(work, config).folder / GRAPH
             with work.step("check"):
                 results = work.call("stages.lowering:check", graph, subjects, config.rewrites, trials)

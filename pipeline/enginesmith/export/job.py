@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import traceback
 from pathlib import Path
 from typing import Any
@@ -43,8 +44,7 @@ def export(config: Config, folder: Path) -> Exported:
     references.add_edges()
     references.review()
 
-    import torch.onnx._internal.exporter._compat  # noqa: F401  (once here, not once for each route)
-
+    importlib.import_module("onnxscript.function_libs.torch_lib.ops")  # once here, not once for each route
     failures: dict[str, EnginesmithError] = {}
     for route in config.export.routes or _useful_routes(subject):
         workers.progress(f"capturing ({route})")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import time
 from collections.abc import Sequence
@@ -20,6 +21,7 @@ from enginesmith.stages import engines, output
 from enginesmith.stages.cache import Cache, Entry
 from enginesmith.stages.engines import Outcome
 from enginesmith.stages.run import FOLDER, Progress, Run
+from enginesmith.workers import Pool
 
 _MODEL_LIBRARIES = ("torch", "timm", "transformers", "pillow")
 BUNDLED_BYTES = 64 << 20  # of an evaluation set; a larger one stays in the cache
@@ -189,11 +191,12 @@ def deploy(
     require: Sequence[str] = (),
     force: bool = False,
     progress: Progress | None = None,
+    pool: Pool | None = None,
 ) -> Deployed:
     targets, out = select(config, only, require), out or Path("build") / config.name
     output.check_destination(out, [target.name for target in targets])
-    with Cache(force=force) as cache:
-        run = Run(cache, progress or Progress(), config.name, config.timeout)
+    with Cache(force=force) as cache, contextlib.nullcontext(pool) if pool else Pool() as processes:
+        run = Run(cache, processes, progress or Progress(), config.name, config.timeout)
         work = Deploy(run, config, targets)
         work.execute()
         with run.step("write"):

@@ -12,6 +12,8 @@ from enginesmith import host, workers
 from enginesmith.stages.cache import Cache, Entry, R
 from enginesmith.stages.reads import Reads
 
+_MODEL_JOBS = ("export.", "data.", "measure.baseline")
+_GRAPH_JOBS = ("stages.lowering", "precision.", "measure.layers")
 FOLDER = object()  # among a stage's arguments, stands for the folder that it writes
 
 
@@ -26,17 +28,19 @@ class Progress:
 
 
 class Run:
-    def __init__(self, cache: Cache, progress: Progress, name: str, timeout: float, deadline: float | None = None) -> None:
-        self.cache, self.progress, self.name = cache, progress, name
+    def __init__(self, cache: Cache, pool: workers.Pool, progress: Progress, name: str, timeout: float, deadline: float | None = None) -> None:
+        self.cache, self.pool, self.progress, self.name = cache, pool, progress, name
         self.timeout, self.deadline = timeout, deadline
         self.log = cache.scratch / "deploy.log"
         self.log.write_bytes(b"")
+        self._title = ""
 
     @contextlib.contextmanager
     def step(self, title: str) -> Iterator[list[str]]:
         """Notes added to the list are shown when the step ends."""
         notes: list[str] = []
         start, failed = time.monotonic(), True
+        self._title = title
         self.progress.start(title)
         try:
             yield notes
@@ -44,11 +48,17 @@ class Run:
         finally:
             self.progress.finish(title, time.monotonic() - start, ", ".join(filter(None, notes)), failed)
 
-    def call(self, job: str, *args: Any) -> Any:
-        """Run `module:function` of this package in a worker process."""
+    def call(self, job: str, *args: Any, tracked: bool = False) -> Any:
+        """Run `module:function` of this package in a worker process. A tracked job also gives what it read."""
+        kind: workers.Kind = "graph" if job.startswith(_GRAPH_JOBS) else "runtime"
+        if job.startswith(_MODEL_JOBS):
+            kind = "graph" if args[0].model.kind == "onnx" else "torch"
+        with self.log.open("a", encoding="utf-8") as log:
+            print(f"\n==== {self._title} ({job})", file=log)
+        function, args = ("stages.reads:tracked", (f"enginesmith.{job}", *args)) if tracked else (job, args)
         timeout = self.timeout if self.deadline is None else max(min(self.timeout, self.deadline - time.monotonic()), 0)
-        options = {"log": self.log, "scratch": self.cache.scratch, "timeout": timeout, "listener": self.progress.update}
-        return workers.spawned(f"enginesmith.{job}", *args, **options)  # type: ignore[arg-type]
+        work = workers.Job(f"enginesmith.{function}", args, self.log, self.cache.scratch)
+        return self.pool.call(work, kind, timeout, self.progress.update)
 
     def stage(
         self,
@@ -66,7 +76,7 @@ class Run:
         def produce(folder: Path) -> tuple[R, Reads | None]:
             given = [folder if arg is FOLDER else arg for arg in args]
             if runs_user_code:
-                return self.call("stages.reads:tracked", f"enginesmith.{job}", *given)  # type: ignore[no-any-return]
+                return self.call(job, *given, tracked=True)  # type: ignore[no-any-return]
             return self.call(job, *given), None
 
         versions = {name: version for name, version in host.versions().items() if name.startswith(("numpy", "onnx", *libraries))}

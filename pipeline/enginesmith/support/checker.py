@@ -50,8 +50,7 @@ class Checker:
         if standard and self.matrix.vouches_for(node.op_type, found):
             return None
         if self._trials and trial and node.op_type not in _ONLY_SIZES:
-            key = (node.op_identifier(), found, str(nodes.attributes(node)), *map(str, map(nodes.sizes, node.inputs)))
-            key = key if self.matrix.knows(node.op_type) and not found - self._seen(node) else key[:2]
+            key = (node.op_identifier(), found, str(nodes.attributes(node)))
             if key not in self._tried:
                 self._tried[key] = self._try(node, model, found)
             return self._tried[key]
