@@ -47,6 +47,12 @@ class Bundle:
         saved = SampleSet(self.data_folder / role) if self.data_folder else ()
         return (part for sample in saved for part in self._fitted(sample))
 
+    def batches(self, role: str) -> int:
+        return len(SampleSet(self.data_folder / role)) if self.data_folder else 0
+
+    def count(self, sample: Sample) -> int:
+        return self.signature.count(point_of(self.signature, sample.inputs))
+
     def _fitted(self, sample: Sample, whole: bool = False) -> Iterator[Sample]:
         signature, batch = self.signature, self.signature.batch
         point = point_of(signature, sample.inputs)

@@ -18,7 +18,7 @@ from enginesmith.errors import EnginesmithError
 from enginesmith.records import Built, Capability, Signature
 
 ARTIFACT = "model.xml"
-QUANTISED = "quantised.xml"  # what NNCF made of the graph beside it
+REDUCED = "reduced.xml"  # the graph beside it in a lower precision, where that was chosen on the deploy host
 _PRODUCTS = {"Convolution", "GroupConvolution", "Deconvolution", "FullyConnected", "MatMul"}
 
 
@@ -49,13 +49,21 @@ def read_graph(graph: Path) -> Any:
     return model
 
 
+def save_beside(graph: Path, model: Any, folder: Path, half: bool) -> None:
+    import openvino as ov
+
+    for path in graph.parent.glob(f"{graph.name}*"):
+        shutil.copyfile(path, folder / path.name)
+    ov.save_model(model, folder / REDUCED, compress_to_fp16=half)
+
+
 def build(graph: Path, folder: Path, target: Target, signature: Signature) -> Built:
     import openvino as ov
 
     artifact = folder / ARTIFACT
-    if target.precision == "int8":
+    if graph.with_name(REDUCED).exists():
         for suffix in (".xml", ".bin"):
-            shutil.copyfile(graph.with_name(QUANTISED).with_suffix(suffix), artifact.with_suffix(suffix))
+            shutil.copyfile(graph.with_name(REDUCED).with_suffix(suffix), artifact.with_suffix(suffix))
     else:
         ov.save_model(read_graph(graph), artifact, compress_to_fp16=target.precision == "fp16")
     halves = 'element_type="f16"' in artifact.read_text(encoding="utf-8")

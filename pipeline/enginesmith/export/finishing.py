@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 from onnx_ir.passes import common
@@ -42,7 +44,7 @@ def name_ports(model: ir.Model, signature: Signature, output_names: list[str]) -
     for node in nodes.walk(model):
         for value in node.outputs:
             if value.shape is not None and not value.shape.is_static():
-                value.shape = ir.Shape([symbols.get(str(size), size) if size != ir.SymbolicDim(None) else size for size in value.shape])
+                value.shape = ir.Shape([_renamed(size, symbols) for size in value.shape])
     for index, name in enumerate(output_names):
         if graph.outputs[index].producer() is None:  # a constant, or an input handed back
             graph.append(copy := ir.node("Identity", [graph.outputs[index]]))
@@ -50,6 +52,12 @@ def name_ports(model: ir.Model, signature: Signature, output_names: list[str]) -
             graph.outputs[index] = copy.outputs[0]
         graph.outputs[index].name = name
     common.NameFixPass()(model)
+
+
+def _renamed(size: Any, symbols: dict[str, int | str]) -> Any:
+    if isinstance(size, int) or size.value is None:
+        return size
+    return symbols.get(size.value) or re.sub(r"[^\W\d]\w*", lambda word: str(symbols.get(word[0], word[0])), size.value)
 
 
 def shape_of(spec: TensorSpec, signature: Signature) -> ir.Shape:

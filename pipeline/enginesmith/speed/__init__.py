@@ -1,1 +1,13 @@
-def apply(model, backend): return {}
+"""Exact graph passes that only make engines faster. None of them closes a gap, and each is compared like a rewrite."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from enginesmith.speed import index_maps
+
+
+def apply(model: ir.Model, backend: str) -> dict[str, int]:
+    """How often each pass acted."""
+    counts = {"index maps": index_maps.apply(model, backend)}
+    return {name: count for name, count in counts.items() if count}

@@ -71,6 +71,7 @@ class Deploy:
         self.outcomes = [Outcome.of(target) for target in targets]
         self.files: dict[str, Path] = {}
         self.exit_status = 1
+        self._float_graphs: dict[str, Path] = {}
 
     def execute(self) -> None:
         report, start = self.report, time.monotonic()
@@ -147,7 +148,8 @@ class Deploy:
         if gaps := [finding for finding in lowered.result.findings if finding.resolution == "unresolved"]:
             raise EnginesmithError(_unresolved(gaps))
         folder, hashes = lowered.folder, lowered.files
-        if target.precision == "int8" or (target.precision == "fp16" and target.backend != "openvino"):
+        self._float_graphs[target.name] = folder / GRAPH
+        if target.precision == "int8" or (target.precision == "fp16" and (target.backend != "openvino" or target.keep_fp32)):
             family = "tensorrt" if target.is_tensorrt else target.backend
             parts = engines.judging_parts(bundle, self.digests) | {"graph": lowered.digest, "keep_fp32": target.keep_fp32}
             parts["form"] = (target.precision, family, target.device_kind, bundle.prepared.labelled)
@@ -160,7 +162,10 @@ class Deploy:
     def make_engines(self) -> None:
         def make(outcome: Outcome) -> None:
             graph = outcome.files[str(outcome.report.graph)]
-            engines.make(self.run, outcome, self.bundle.narrowed(outcome.target), self.digests, graph, self.remeasure)
+            try:
+                engines.make(self.run, outcome, self.bundle.narrowed(outcome.target), self.digests, graph, self.remeasure)
+            except EnginesmithError as error:
+                raise EnginesmithError(f"{error}{self._sensitive_layers(outcome)}") from error
 
         self.each(make, [outcome for outcome in self.outcomes if outcome.report.graph])
         options = self.config.benchmark
@@ -176,6 +181,19 @@ class Deploy:
                         self.report.baselines[device] = self.run.call(*job, device, options)
                 except EnginesmithError as error:
                     self.report.warnings.append(f"PyTorch could not be timed on {device}: {error}")
+
+    def _sensitive_layers(self, outcome: Outcome) -> str:
+        """What to add to the failure of a reduced engine that ran and missed."""
+        target, reduction = outcome.target, outcome.report.reduction
+        if reduction is None or not outcome.report.parity.outputs:
+            return ""
+        if target.precision == "int8" and not reduction.most_sensitive:
+            with self.run.step(f"{target.name}: rank layers"):
+                job = ("precision.job:most_sensitive", self._float_graphs[target.name], target, self.bundle.narrowed(target))
+                reduction.most_sensitive = self.run.call(*job)
+        best = f". That is the best of {len(reduction.tried)} tried ({reduction.recipe})" if reduction.tried else ""
+        worst = f". The most sensitive layers, for keep_fp32: {listing(reduction.most_sensitive)}" if reduction.most_sensitive else ""
+        return best + worst
 
 
 def _unresolved(gaps: list[Finding]) -> str:

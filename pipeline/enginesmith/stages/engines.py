@@ -114,8 +114,7 @@ def make(run: Run, outcome: Outcome, bundle: Bundle, digests: dict[str, str], gr
     assert verdict is not None
     report.parity, report.accuracy, report.runtime = verdict.parity, verdict.accuracy, verdict.runtime
     if verdict.failure:
-        worst = report.reduction.most_sensitive if report.reduction else []
-        raise EnginesmithError(verdict.failure + (f". The most sensitive layers: {', '.join(worst)}; see keep_fp32" if worst else ""))
+        raise EnginesmithError(verdict.failure)
     report.status = "verified" if runs_here else "built" if able.build else "skipped"
 
 

@@ -11,6 +11,7 @@ from enginesmith import backends
 from enginesmith.config.targets import Target
 from enginesmith.graphs import nodes
 from enginesmith.support import matrix
+from enginesmith.support.quantisation import breach
 from enginesmith.support.traits import fault, traits
 
 _VENDOR_DOMAINS = {"com.microsoft": "onnxruntime", "org.openvinotoolkit": "openvino", "trt": "tensorrt"}
@@ -43,6 +44,8 @@ class Checker:
             return None
         if broken := fault(node, nodes.opset(model)):
             return Gap(f"is not valid ONNX: it {broken}", (INVALID,))
+        if self.target.is_tensorrt and (broken := breach(node)):
+            return Gap(f"{broken} ({self.target.backend}, documented)")
         found = traits(node, nodes.opset(model))
         standard = node.domain in ("", "ai.onnx")
         if standard and (entry := self.matrix.gap(node.op_type, found)):

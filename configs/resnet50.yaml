@@ -1,0 +1,21 @@
+# ResNet-50 with its trained weights.
+#   CALIBRATION_DIR=/data/photos make deploy CONFIG=resnet50.yaml
+name: resnet50
+model:
+  source: timm:resnet50.a1_in1k
+dims:
+  batch: {min: 1, opt: 1, max: 8}
+data:
+  calibration:
+    images: ${CALIBRATION_DIR:-calibration}   # a few hundred photographs like those that the model will see
+# Where the trained weights or the photographs can't be had, go on without them, and mark the engines as unfit to ship.
+stand_ins: true
+targets:
+  - {backend: openvino, precision: fp32}
+  - {backend: openvino, precision: int8}
+  - {backend: onnxruntime, precision: fp32}
+  - {backend: tensorrt, precision: fp16, optional: true}
+  - {backend: tensorrt, precision: int8, optional: true}
+  - {backend: tensorrt-rtx, precision: fp16, optional: true}
+  - {backend: tensorrt-rtx, precision: int8, optional: true}
+  - {backend: onnxruntime, precision: fp16, device: cuda, optional: true}

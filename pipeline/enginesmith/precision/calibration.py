@@ -1,0 +1,91 @@
+"""The layers that INT8 covers, and what calibration learns of their inputs, in memory that does not grow with the samples."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+import onnx_ir as ir
+
+from enginesmith import workers
+from enginesmith.bundle import Bundle
+from enginesmith.graphs import nodes
+from enginesmith.precision import layers
+
+PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+KEPT_ROWS = 256
+
+
+def weighted_layers(model: ir.Model) -> list[ir.Node]:
+    """Products of an activation with constant weights. Tables that a rewrite multiplies by are not weights."""
+    live = layers.from_data(model)
+    return [
+        node
+        for node in model.graph
+        if node.op_type in PRODUCTS
+        and node.inputs[0] in live
+        and nodes.is_tensor(node.inputs[0], ir.DataType.FLOAT)
+        and nodes.is_constant(node.inputs[1])
+        and (node.op_type != "MatMul" or len(node.inputs[1].shape) == 2)
+        and not nodes.attribute(node, "transA")
+        and not (node.op_type == "ConvTranspose" and (nodes.attribute(node, "group", 1) > 1 or "~" in node.name))
+    ]
+
+
+def multiply_adds(model: ir.Model, bundle: Bundle) -> dict[str, int]:
+    """For each product in the graph, attention's included, on one batch."""
+    products = [node for node in model.graph if node.op_type in (*PRODUCTS, "LSTM", "GRU", "RNN")]
+    values = [value for node in products for value in (*node.inputs[:2], node.outputs[0]) if not nodes.is_constant(value)]
+    seen = next(layers.watch(model, {value.name for value in values}, bundle.data("calibration")))
+    counts = {}
+    for node in products:
+        a, b, result = (seen[v.name].shape if v.name in seen else tuple(nodes.sizes(v) or ()) for v in (*node.inputs[:2], node.outputs[0]))
+        if node.op_type in ("Conv", "ConvTranspose"):
+            counts[node.name] = math.prod(result if node.op_type == "Conv" else a) * math.prod(b[1:])  # type: ignore[arg-type]
+        elif node.op_type in PRODUCTS:
+            counts[node.name] = math.prod(result) * a[0 if nodes.attribute(node, "transA") else -1]  # type: ignore[arg-type,operator]
+        else:
+            counts[node.name] = math.prod((*a[:2], *b[:2])) * (b[2] + nodes.attribute(node, "hidden_size"))  # type: ignore[arg-type]
+    return counts
+
+
+class Statistics:
+    """One tensor, by channel: its extremes, its mean, and an even draw of its rows."""
+
+    def __init__(self, axis: int) -> None:
+        self.axis, self.count = axis, 0
+        self._rng = np.random.default_rng(0)
+
+    def add(self, array: np.ndarray) -> None:
+        array = np.moveaxis(array, min(self.axis, array.ndim - 1), -1) if array.ndim else array[None]
+        rows = array.reshape(-1, array.shape[-1]) if array.size else None
+        if rows is None:
+            return
+        if self.count and rows.shape[1] != len(self.low):  # a dynamic axis: treat it as one channel
+            self.low, self.high, self.total = self.low.min(keepdims=True), self.high.max(keepdims=True), self.total.mean(keepdims=True)
+            self.rows, rows = self.rows[:, :1], rows.reshape(-1, 1)
+        if not self.count:
+            self.low, self.high, self.total = rows[0], rows[0], np.zeros(rows.shape[1])
+            self.rows, self._keys = rows[:0], np.zeros(0)
+        self.low, self.high = np.minimum(self.low, rows.min(0)), np.maximum(self.high, rows.max(0))
+        self.total, self.count = self.total + rows.sum(0, dtype=np.float64), self.count + len(rows)
+        keys = self._rng.random(len(rows))  # the rows with the lowest keys so far are a uniform sample
+        entering = np.flatnonzero(keys < (self._keys.max() if len(self._keys) == KEPT_ROWS else 1))
+        keys = np.concatenate([self._keys, keys[entering]])
+        kept = np.argsort(keys)[:KEPT_ROWS]
+        self.rows, self._keys = np.concatenate([self.rows, rows[entering]])[kept], keys[kept]
+
+    @property
+    def mean(self) -> np.ndarray:
+        return self.total / self.count
+
+
+def collect(model: ir.Model, extra: Iterable[ir.Value], bundle: Bundle) -> dict[str, Statistics]:
+    found = {value.name: Statistics(1) for value in extra}
+    found |= {node.inputs[0].name: Statistics(-1 if node.op_type == "MatMul" else 1) for node in weighted_layers(model)}
+    for done, tensors in enumerate(layers.watch(model, found, bundle.data("calibration")), 1):
+        for name, array in tensors.items():
+            found[name].add(array)
+        workers.progress("calibrating", min(done / bundle.batches("calibration"), 1))
+    return {name: one for name, one in found.items() if one.count and np.isfinite([one.low, one.high]).all()}

@@ -1,0 +1,178 @@
+"""INT8 as QuantizeLinear/DequantizeLinear pairs, in the form that each runtime fuses.
+
+TensorRT: symmetric int8 on the inputs and weights of products and on a residual's skip input; biases stay in float.
+ONNX Runtime: uint8 activations, which its kernels want on a convolution's output too, and int32 biases. Its weights
+have 7 bits, because CPUs without VNNI add two products in 16 bits and would saturate.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from enginesmith.graphs import nodes, tidying
+from enginesmith.graphs.builder import Builder
+from enginesmith.precision.calibration import Statistics, weighted_layers
+from enginesmith.support.quantisation import output_axis
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    smoothing: float | None = None
+    """SmoothQuant's alpha: how much of each input channel's range moves into a matrix product's weights."""
+    clipping: bool = False
+    """Choose ranges by mean squared error."""
+    bias_correction: bool = False
+
+
+def _activated(value: ir.Value) -> ir.Value:
+    clip = nodes.only_consumer(value, "Relu", "Clip")
+    return value if clip is None else clip.outputs[0]
+
+
+def _residuals(convolutions: list[ir.Node]) -> Iterator[tuple[ir.Node, int]]:
+    """Each Add of a convolution's result and another activation, and which operand that other is."""
+    seen = set()
+    for node in reversed(convolutions):
+        add = nodes.only_consumer(node.outputs[0], "Add")
+        if add is not None and add not in seen and add.inputs[0].shape == add.inputs[1].shape:
+            seen.add(add)
+            if not nodes.is_constant(add.inputs[other := 1 - add.inputs.index(node.outputs[0])]):
+                yield add, other
+
+
+def tensors_to_calibrate(model: ir.Model, symmetric: bool) -> list[ir.Value]:
+    """Beside the products' inputs."""
+    convolutions = [node for node in weighted_layers(model) if node.op_type == "Conv"]
+    values = [add.inputs[other] for add, other in _residuals(convolutions)]
+    if not symmetric:
+        values += [_activated(node.outputs[0]) for node in (*convolutions, *(add for add, _ in _residuals(convolutions)))]
+    return values
+
+
+class Quantiser:
+    """Changes `model`. `followers` maps each new node to the layer whose float type it must share."""
+
+    def __init__(self, model: ir.Model, statistics: dict[str, Statistics], recipe: Recipe, symmetric: bool) -> None:
+        self.model, self.statistics, self.recipe, self.symmetric = model, statistics, recipe, symmetric
+        self.followers: dict[str, str] = {}
+        self._factors: dict[ir.Value, np.ndarray] = {}
+        self._pairs: dict[ir.Value, tuple[Any, ...]] = {}
+        self._origins: dict[ir.Value, str] = {}
+
+    def apply(self, chosen: Collection[str]) -> None:
+        products = [n for n in weighted_layers(self.model) if n.name in chosen and n.inputs[0].name in self.statistics]
+        convolutions = [node for node in products if node.op_type == "Conv"]
+        edges = {node: [0] for node in products} | {add: [other] for add, other in _residuals(convolutions)}
+        if not self.symmetric:
+            for node in [node for node in edges if node.op_type in ("Conv", "Add")]:
+                result = _activated(node.outputs[0])
+                for reader, index in () if result.is_graph_output() else result.uses():
+                    if reader.graph is self.model.graph and index not in edges.setdefault(reader, []):
+                        edges[reader].append(index)
+        if self.recipe.smoothing is not None:
+            self._smooth(products)
+        for node in [node for node in self.model.graph if node in edges]:
+            g, source = Builder(self.model, node), node.inputs[0]
+            for index in edges[node]:
+                if self._origins.get(node.inputs[index], node.inputs[index].name) in self.statistics:
+                    node.replace_input_with(index, self._activation(g, node.inputs[index]))
+            if node in products:
+                self._weights(g, node, source)
+            self.followers |= {new.name: node.name for new in g.nodes}
+            self.model.graph.insert_before(node, g.nodes)
+        tidying.sweep(self.model)
+
+    def _smooth(self, products: list[ir.Node]) -> None:
+        """Divide each input channel by a factor, inside the normalisation before it where that is possible."""
+        readers: dict[ir.Value, list[ir.Node]] = {}
+        for node in (node for node in products if node.op_type in ("MatMul", "Gemm")):
+            readers.setdefault(node.inputs[0], []).append(node)
+        for value, group in readers.items():
+            seen, alpha = self.statistics[value.name], self.recipe.smoothing or 0
+            largest = np.max([np.abs(nodes.constant(node.inputs[1])).max(output_axis(node)) for node in group], 0)  # type: ignore[arg-type]
+            factor = np.maximum(np.maximum(-seen.low, seen.high), 1e-5) ** alpha / np.maximum(largest, 1e-5) ** (1 - alpha)
+            factor = np.clip(factor / np.median(factor), 1 / 64, 1024).astype(np.float32)
+            norm, g = nodes.made_by(value, "LayerNormalization"), Builder(self.model, group[0])
+            affine = [] if norm is None else [one for one in norm.inputs[1:] if one is not None]
+            if affine and len(value.uses()) == len(group) and not value.is_graph_output() and all(map(nodes.is_constant, affine)):
+                for index, one in enumerate(affine, 1):
+                    norm.replace_input_with(index, g.constant(nodes.constant(one) / factor))  # type: ignore[union-attr,operator]
+                smoothed = value
+                self.model.graph.insert_before(norm, g.nodes)
+            else:
+                smoothed = g.Mul(value, 1 / factor)
+                self.model.graph.insert_before(group[0], g.nodes)
+                self.followers[g.nodes[-1].name] = group[0].name
+                for node in group:
+                    node.replace_input_with(0, smoothed)
+            self._factors[smoothed], self._origins[smoothed] = factor, value.name
+
+    def _scale(self, scale: Any) -> np.ndarray:
+        """TensorRT's scales may become FP16, so they are chosen from what that can hold."""
+        scale = np.maximum(np.asarray(scale, np.float32), 2.0**-22)
+        return np.asarray(np.where(scale < 6e4, np.minimum(scale, 6e4).astype(np.float16), scale) if self.symmetric else scale, np.float32)
+
+    def _activation(self, g: Builder, value: ir.Value) -> Any:
+        if value not in self._pairs:
+            seen, factor = self.statistics[self._origins.get(value, value.name)], self._factors.get(value, np.float32(1))
+            low, high, rows = min((seen.low / factor).min(), 0), max((seen.high / factor).max(), 0), seen.rows / factor
+            options = [self._grid(low * share, high * share) for share in (np.linspace(1, 0.3, 15) if self.recipe.clipping else [1])]
+            scale, zero = min(options, key=lambda option: _squared_error(rows, *option))
+            parameters = g.constant(scale), g.constant(zero)
+            self._pairs[value] = (g.QuantizeLinear(value, *parameters), *parameters)
+        return g.DequantizeLinear(*self._pairs[value])  # one for each reader, so that each can be fused
+
+    def _grid(self, low: float, high: float) -> tuple[np.ndarray, np.ndarray]:
+        if self.symmetric:
+            return self._scale(max(-low, high) / 127), np.zeros((), np.int8)
+        scale = self._scale((high - low) / 255)
+        return scale, np.asarray(np.clip(np.round(-low / scale), 0, 255), np.uint8)
+
+    def _weights(self, g: Builder, node: ir.Node, source: ir.Value) -> None:
+        weights, axis, top = np.asarray(nodes.constant(node.inputs[1])), output_axis(node), 127 if self.symmetric else 63
+        factor = self._factors.get(source)
+        weights = weights if factor is None else weights * np.expand_dims(factor, axis)
+        others = tuple(other for other in range(weights.ndim) if other != axis)
+        bias, input_scale = nodes.constant(nodes.operand(node, 2)), np.asarray(nodes.constant(self._pairs[source][1]))
+        integer_bias = not self.symmetric and bias is not None and bias.shape == (weights.shape[axis],)
+        scale = np.abs(weights).max(others) / top
+        scale = self._scale(np.maximum(scale, np.abs(bias) / input_scale / 2**30) if integer_bias else scale)  # type: ignore[arg-type]
+        spread = np.expand_dims(scale, others)
+        levels = np.clip(np.round(weights / spread), -top, top)
+        node.replace_input_with(1, g.DequantizeLinear(g.constant(levels.astype(np.int8)), g.constant(scale), g.constant(np.zeros(scale.shape, np.int8)), axis=axis))
+        if self.recipe.bias_correction and node.op_type != "ConvTranspose":
+            mean = self.statistics[self._origins.get(source, source.name)].mean / (1 if factor is None else factor)
+            bias = self._corrected(g, node, bias, _mean_shift(node, levels * spread - weights, mean))
+        if integer_bias:
+            step = scale * input_scale
+            node.replace_input_with(2, g.DequantizeLinear(g.constant(np.round(bias / step).astype(np.int32)), g.constant(step), axis=0))
+
+    def _corrected(self, g: Builder, node: ir.Node, bias: np.ndarray | None, shift: np.ndarray) -> np.ndarray | None:
+        """Take out of the bias what rounding the weights adds on average."""
+        if bias is not None and nodes.attribute(node, "alpha", 1) == nodes.attribute(node, "beta", 1):
+            bias = (bias - shift).astype(np.float32)
+            node.replace_input_with(2, g.constant(bias))
+        elif node.op_type == "MatMul" and (add := nodes.only_consumer(node.outputs[0], "Add")):
+            for index, value in enumerate(add.inputs):
+                if nodes.is_constant(value) and nodes.sizes(value) == [len(shift)]:
+                    add.replace_input_with(index, g.constant((nodes.constant(value) - shift).astype(np.float32)))
+        return bias
+
+
+def _squared_error(rows: np.ndarray, scale: np.ndarray, zero: np.ndarray) -> float:
+    span = np.iinfo(zero.dtype)
+    return float(np.square(np.clip(np.round(rows / scale), span.min - int(zero), span.max - int(zero)) * scale - rows).sum())
+
+
+def _mean_shift(node: ir.Node, error: np.ndarray, mean: np.ndarray) -> np.ndarray:
+    if node.op_type != "Conv":
+        return np.asarray(mean @ error if output_axis(node) else error @ mean)
+    groups = nodes.attribute(node, "group", 1)
+    by_channel = error.reshape(groups, len(error) // groups, error.shape[1], -1).sum(-1)
+    return np.asarray(np.einsum("goi,gi->go", by_channel, mean.reshape(groups, -1))).reshape(-1)
