@@ -10,6 +10,7 @@ data:
     images: ${CALIBRATION_DIR:-calibration}   # a few hundred photographs like those that the model will see
 # Where the trained weights or the photographs can't be had, go on without them, and mark the engines as unfit to ship.
 stand_ins: true
+benchmark: {seconds: 2, iterations: 5}
 targets:
   - {backend: openvino, precision: fp32}
   - {backend: openvino, precision: int8}

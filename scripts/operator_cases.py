@@ -13,8 +13,10 @@ import onnx_ir as ir
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
+from enginesmith import workers
+from enginesmith.backends import onnxruntime
 from enginesmith.data.samples import Arrays
-from enginesmith.graphs import nodes, tidying
+from enginesmith.graphs import files, nodes, tidying
 from enginesmith.support.traits import traits
 
 OTHER_TYPES = ("float16", "float64", "int64", "int32", "uint8", "bool")
@@ -196,9 +198,11 @@ def probes() -> Iterator[Case]:
         states = [real(2, 2, 3)] * (2 if op == "LSTM" else 1)
         options = {"hidden_size": 3, "direction": "bidirectional"} | ({"linear_before_reset": 1} if op == "GRU" else {})
         yield probe(op, real(5, 2, 4), *weights, None, *states, outputs=1 + len(states), **options)
+        yield _with_lengths(op, real(5, 2, 4), weights, options)
     for reduction in ("none", "add", "mul", "min", "max"):
         yield probe("ScatterND", real(4, 3), [[1], [3]], real(2, 3), live=3, reduction=reduction)
         yield probe("ScatterElements", real(4, 2), [[1, 0], [3, 2]], real(2, 2), live=3, reduction=reduction)
+    yield from (probe(op, real(5)) for op in ("ArgMax", "ArgMin"))
     yield probe("Range", 0, 7, 1, live=0)
     for dtype in ("float32", "int64", "bool"):
         yield probe("ConstantOfShape", [2, 3], live=0, value=numpy_helper.from_array(np.ones(1, dtype)))
@@ -225,6 +229,17 @@ def probes() -> Iterator[Case]:
         case.subject = subject
         yield case
     yield from _control_flow(real(2, 3))
+
+
+def _with_lengths(op: str, x: np.ndarray, weights: tuple[np.ndarray, ...], options: dict[str, Any]) -> Case:
+    """With a dynamic batch, as exported. The reference evaluator ignores lengths, so ONNX Runtime gives the answer."""
+    node = helper.make_node(op, ["x", "w", "r", "b", "lengths"], ["y"], **options)
+    case = make(f"probe_{op}_lengths", [node], 20, {"x": x, "lengths": np.array([2, 4], np.int32)}, dict(zip("wrb", weights)))
+    for port, axis in zip((*case.proto.graph.input, *case.proto.graph.output), (1, 0, 2)):
+        port.type.tensor_type.shape.dim[axis].dim_param = "batch"
+    with files.temporary(case.load()[0]) as path:
+        case.expected = workers.forked(lambda: onnxruntime.open_graph(path)(case.inputs))
+    return case
 
 
 def _control_flow(x: np.ndarray) -> Iterator[Case]:

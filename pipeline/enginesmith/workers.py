@@ -143,6 +143,7 @@ def serve() -> None:
         with contextlib.suppress(ImportError):  # a job that needs it will say so
             importlib.import_module(module)
     gc.freeze()
+    gc.set_threshold(50_000)
     gc.enable()
     while True:
         try:

@@ -52,12 +52,12 @@ class References:
 
     def add_edges(self) -> None:
         """Edge values, less those where the model itself fails or is at the mercy of rounding."""
-        dims = self.signature.dims
-        small = corner(dims, "opt") | {name: dim.sizes[:2][-1] for name, dim in dims.items() if name == self.signature.batch}
+        dims, batch = self.signature.dims, self.signature.batch
         finite = not has_non_finite(self.samples)
         for kind in EDGES:
+            rows = {batch: dims[batch].sizes[: 2 if kind == "low row" else 1][-1]} if batch else {}
             try:
-                sample, noise = self._draw(small, kind)
+                sample, noise = self._draw(corner(dims, "opt") | rows, kind)
             except Exception:
                 continue
             allowed = max([LIMITS["fp32"] / NOISE_MARGIN, *self.noise.values()])

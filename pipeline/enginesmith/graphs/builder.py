@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -158,7 +159,10 @@ class Builder:
         return self.Min(self.Max(x, low), high)
 
     def _add(self, node: ir.Node) -> ir.Node:
-        counter = self.model.meta["made"] = self.model.meta.get("made", 0) + 1
+        if "made" not in self.model.meta:  # go on from the numbers that earlier stages used
+            numbers = (re.search(r"~\w+?_(\d+)", old.name or "") for old in nodes.walk(self.model))
+            self.model.meta["made"] = max((int(number[1]) for number in numbers if number), default=0)
+        counter = self.model.meta["made"] = self.model.meta["made"] + 1
         origin = (self.at.name or self.at.op_type).partition("~")[0] if self.at else "node"
         node.name = f"{origin}~{node.op_type}_{counter}"
         for index, value in enumerate(node.outputs):

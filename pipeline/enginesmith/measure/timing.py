@@ -62,12 +62,13 @@ def repeat(call: Callable[[], Any], seconds: float, iterations: int, clock: Cloc
 def latency(
     runner: Any, point: Point, inputs: Arrays, count: int, options: Benchmark, clock: Clock = time.perf_counter
 ) -> Timing:
-    """One call at a time, back to back. Each shape is warmed up anew, twice, since the second call captures a graph."""
+    """One call at a time, back to back. Each shape is warmed up anew."""
     workers.progress(describe(point))
-    repeat(lambda: runner(inputs), options.warmup_seconds, 2, clock)
+    repeat(lambda: runner(inputs), options.warmup_seconds, 1, clock)
+    on_gpu = runner.device_times(inputs) is not None  # a GPU's second call at a shape captures its graph
     times = repeat(lambda: runner(inputs), options.seconds, options.iterations, clock)
     timing = Timing(dims=point, iterations=len(times), latency_ms=percentiles(times), throughput_per_s=count * len(times) * 1e3 / sum(times))
-    if runner.device_times(inputs) is not None:
+    if on_gpu:
         parts: list[dict[str, float]] = []
         repeat(lambda: parts.append(runner.device_times(inputs)), options.seconds, options.iterations, clock)
         timing.compute_ms = percentiles([part["compute"] for part in parts])

@@ -35,7 +35,7 @@ def safe_nodes(model: ir.Model, target: Target, bundle: Bundle) -> list[str]:
     workers.progress("measuring ranges")
     samples = itertools.chain(steering(bundle), itertools.islice(bundle.data("calibration"), 4))
     kept = ranges.unsafe_nodes(model, ranges.measure(model, samples)) | layers.matching(model, target.keep_fp32)
-    return [name for name in half.candidates(model, target) if name not in kept]
+    return [name for name in half.candidates(model) if name not in kept]
 
 
 def reduce(model: ir.Model, target: Target, bundle: Bundle, folder: Path) -> Reduced:
@@ -73,7 +73,7 @@ def reduce(model: ir.Model, target: Target, bundle: Bundle, folder: Path) -> Red
     _, chosen = min(tried, key=lambda one: (max(one[0], AIM), -len(one[1])))
     result.recipe += "" if chosen is safe else ", then a search"
     live = layers.from_data(model)
-    possible = set(half.candidates(model, target)) & {node.name for node in model.graph if node.outputs[0] in live}
+    possible = set(half.candidates(model)) & {node.name for node in model.graph if node.outputs[0] in live}
     result.keep_fp32 = layers.labels(model, (node.name for node in model.graph if node.name in possible - set(chosen)), possible)
     result.seconds = round(clock.elapsed, 1)
     files.save(converted(chosen), folder / GRAPH)

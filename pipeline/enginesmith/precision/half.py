@@ -7,7 +7,6 @@ from collections.abc import Collection
 import numpy as np
 import onnx_ir as ir
 
-from enginesmith.config.targets import Target
 from enginesmith.graphs import nodes, tidying
 from enginesmith.graphs.builder import Builder
 from enginesmith.support import matrix
@@ -15,10 +14,9 @@ from enginesmith.support import matrix
 HALF, FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
 
 
-def candidates(model: ir.Model, target: Target) -> list[str]:
-    """The FP32 nodes that could run in FP16, in order. Both TensorRTs get the same graph."""
-    backends = {"onnxruntime", *(("tensorrt", "tensorrt-rtx") if target.is_tensorrt else ())}
-    tables, names = [matrix.load(backend) for backend in sorted(backends)], []
+def candidates(model: ir.Model) -> list[str]:
+    """The FP32 nodes that could run in FP16, in order. One graph serves ONNX Runtime and both TensorRTs."""
+    tables, names = [matrix.load(backend) for backend in ("onnxruntime", "tensorrt", "tensorrt-rtx")], []
     for node in model.graph:
         schema = nodes.schema_of(node.op_type, nodes.opset(model), node.domain)
         values = [value for value in (*node.inputs, *node.outputs) if value is not None and (value.name or value.uses())]

@@ -28,11 +28,11 @@ def with_rounding(model: ir.Model) -> bool:
         return False
     for value in (*graph.inputs, *graph.initializers.values()):
         if nodes.is_tensor(value, HALF):
-            value.dtype = FLOAT
+            value.type = ir.TensorType(FLOAT)  # a new object, since clones share theirs
             if value.const_value is not None:
                 value.const_value = ir.tensor(value.const_value.numpy().astype(np.float32), name=value.name)
     for value in halves:
-        node, value.dtype = value.producer(), FLOAT
+        node, value.type = value.producer(), ir.TensorType(FLOAT)
         if node.op_type == "Cast":
             node.attributes["to"] = ir.AttrInt64("to", int(FLOAT))
         elif "value" in node.attributes:

@@ -33,9 +33,9 @@ def bitwise_by_table(g: Builder, node: ir.Node) -> Any:
     table = _FUNCTIONS[node.op_type](byte[:, None], byte).reshape(-1)
     unsigned, signed = g.constant(table, dtype), g.constant(table.astype(np.int8), dtype)
     total = g.constant(0, dtype)
-    for position in range(dtype.itemsize):
+    for position in range(dtype.bitwidth // 8):
         low_a, low_b = g.Mod(a, 256), g.Mod(b, 256)
-        part = g.Gather(signed if position == dtype.itemsize - 1 else unsigned, low_a * 256 + low_b)
+        part = g.Gather(signed if position == dtype.bitwidth // 8 - 1 else unsigned, low_a * 256 + low_b)
         total, a, b = total + part * 256**position, (a - low_a) / 256, (b - low_b) / 256
     return total
 

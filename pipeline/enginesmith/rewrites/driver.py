@@ -21,7 +21,7 @@ from enginesmith.rewrites.rule import Rewrite
 from enginesmith.support.checker import INVALID, Checker, Gap
 
 FAMILIES = (
-    "bitwise", "folding", "fourier", "masks", "matrices", "padding", "pooling", "regions", "resizing", "sampling",
+    "bitwise", "folding", "fourier", "masks", "matrices", "padding", "pooling", "recurrent", "regions", "resizing", "sampling",
     "scatter", "sequences", "top_k",
 )  # fmt: skip
 ENTRY_POINTS = "enginesmith.rewrites"

@@ -32,10 +32,17 @@ class _Rows:
     """Follows the axis that NonZero makes, by its symbolic name."""
 
     def __init__(self, start: ir.Node) -> None:
-        shape = start.outputs[0].shape
-        self.symbol = None if shape is None else shape[1]
-        if str(self.symbol) == "None" or isinstance(self.symbol, int):
+        # The exporter names the number only from where the positions are used.
+        positions = start.outputs[0]
+        turned = [node.outputs[0] for node in positions.consumers() if node.op_type == "Transpose"]
+        used = [value for one in turned for value in (one, *(node.outputs[0] for node in one.consumers() if node.op_type == "GatherND"))]
+        names = [value.shape[0] for value in used if value.shape and str(value.shape[0]) != "None"]
+        if not names or not positions.shape or isinstance(names[0], int):
             raise Decline("the graph does not name the number of positions")
+        self.symbol = names[0]
+        positions.shape = ir.Shape([positions.shape[0], self.symbol])
+        for value in turned:
+            value.shape = ir.Shape([self.symbol, positions.shape[0]])
         self.values, self.sizes = {start.outputs[0]}, set[ir.Value]()
         self.sinks: list[ir.Node] = []
         for node in start.graph:

@@ -1,4 +1,4 @@
-"""TopK past TensorRT's limit on K."""
+"""TopK and ArgMax past TensorRT's limits."""
 
 from __future__ import annotations
 
@@ -13,6 +13,13 @@ from enginesmith.rewrites.rule import rewrite
 from enginesmith.support.traits import TOP_K_LIMIT
 
 MOST_ROUNDS = 64
+
+
+@rewrite("ArgMax", "ArgMin")
+def vector_as_column(g: Builder, node: ir.Node) -> Any:
+    if g.rank(node.inputs[0]) != 1:
+        raise Decline("its input is no vector")
+    return g.Squeeze(g.op(node.op_type, g.Unsqueeze(node.inputs[0], axes=[1]), **nodes.attributes(node) | {"axis": 0}), axes=[-1])
 
 
 @rewrite("TopK")

@@ -150,9 +150,9 @@ class Deploy:
         folder, hashes = lowered.folder, lowered.files
         self._float_graphs[target.name] = folder / GRAPH
         if target.precision == "int8" or (target.precision == "fp16" and (target.backend != "openvino" or target.keep_fp32)):
-            family = "tensorrt" if target.is_tensorrt else target.backend
+            shares = target.is_tensorrt or (target.backend, target.precision) == ("onnxruntime", "fp16")
             parts = engines.judging_parts(bundle, self.digests) | {"graph": lowered.digest, "keep_fp32": target.keep_fp32}
-            parts["form"] = (target.precision, family, target.device_kind, bundle.prepared.labelled)
+            parts["form"] = (target.precision, shares or (target.backend, target.device_kind), bundle.prepared.labelled)
             parts.pop("evaluation data", None)
             job = ("precision.job:reduce", folder / GRAPH, target, bundle, FOLDER)
             reduced = run.stage(f"{target.name}: {target.precision} graph", parts, Reduced, *job, libraries=("openvino", "nncf"))

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import shutil
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 import onnx_ir as ir
 
-from enginesmith import backends, speed, workers
+from enginesmith import backends, speed, storage, workers
 from enginesmith.backends import tensorrt
 from enginesmith.bundle import GRAPH, Bundle
 from enginesmith.config.targets import Target
@@ -89,11 +90,19 @@ def _save_and_compare(model: ir.Model, bundle: Bundle, rules: list[Rewrite] | No
     for stale in folder.iterdir():
         stale.unlink()
     graph = files.save(model, folder / GRAPH)
+    # Backends often end up with the same graph. Workers' temporary folder lasts for one run.
+    identity = [[storage.file_hash(path) for path in sorted(folder.iterdir())], bundle.folder, bundle.signature, bundle.accuracy]
+    passed = Path(tempfile.gettempdir()) / f"matched-{storage.value_hash(identity)}"
+    if passed.exists():
+        return None
     try:
         misses = finishing.compare(graph, bundle.signature, bundle.samples(), bundle.limits("fp32"))
     except EnginesmithError as error:
         return str(error)
-    return misses[0].message if misses else None
+    if misses:
+        return misses[0].message
+    passed.touch()
+    return None
 
 
 def _culprit(bundle: Bundle, checker: Checker, rules: list[Rewrite], findings: list[Finding], folder: Path) -> str:

@@ -122,6 +122,8 @@ def _of_shapes(node: ir.Node) -> Iterator[str]:
         yield "K depends on the data"
     if node.op_type == "Mod" and not nodes.attribute(node, "fmod") and (_kind(node.inputs[0]) or "").startswith("float"):
         yield "floats without fmod"
+    if node.op_type in ("ArgMax", "ArgMin") and first and len(first) == 1:
+        yield "rank 1"
     if node.op_type == "Col2Im" and shapes[1] not in (None, [2]):
         yield "not 2D"
     if node.op_type == "MatMul" and first and len(first) == 1 and len(shapes[1] or ()) > 2:

@@ -50,6 +50,12 @@ def index_put(x: Any, indices: list[Any], values: Any, accumulate: bool = False)
         if values.ndim <= trailing or all(isinstance(size, int) and size == 1 for size in values.shape):
             values = values.to(x.dtype).reshape(values.shape[max(values.ndim - trailing, 0) :])
             return torch.where(mask.reshape(*mask.shape, *[1] * trailing), x + values if accumulate else values, x)
+        if not axis and values.ndim == trailing + 1:  # the exporter's own form scatters element by element
+            count = values.shape[0]
+            positions = torch.onnx.ops.symbolic("NonZero", [mask], dtype=torch.int64, shape=[mask.ndim, count]).t()
+            operands = [x, positions, values.to(x.dtype).expand(count, *x.shape[mask.ndim :])]
+            reduction = {"reduction": "add" if accumulate else "none"}
+            return torch.onnx.ops.symbolic("ScatterND", operands, reduction, dtype=x.dtype, shape=x.shape)
     return NotImplemented if values.dtype == x.dtype else torch.ops.aten.index_put(x, indices, values.to(x.dtype), accumulate)
 
 
