@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from enginesmith import backends, host
-from enginesmith.backends import cuda
+from enginesmith import cuda
 from enginesmith.config.targets import Target
 from enginesmith.data.samples import Arrays
 from enginesmith.errors import EnginesmithError

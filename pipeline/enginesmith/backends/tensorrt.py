@@ -13,8 +13,8 @@ from typing import Any, cast
 from filelock import FileLock
 
 from enginesmith import backends, storage
-from enginesmith.backends import cuda
-from enginesmith.backends.cuda.runner import PlanRunner, load_plugins, logger_for
+from enginesmith import cuda
+from enginesmith.cuda.runner import PlanRunner, load_plugins, logger_for
 from enginesmith.config.targets import Target
 from enginesmith.data.samples import corner
 from enginesmith.errors import EnginesmithError, suggest

@@ -82,6 +82,18 @@ def check(
     raise typer.Exit(check.run(config_path(model), backend or [], overrides or [], as_json, strict, trials, is_verbose()))
 
 
+@app.command()
+def init(
+    source: Annotated[str, typer.Argument(help="Such as timm:resnet18, hf:ID, model.py:build or model.onnx.")],
+    out: Annotated[Path | None, typer.Option("--out", "-o", help="The config to write (default: <model>.yaml).")] = None,
+    verbose: Verbose = False,
+) -> None:
+    """Write a config for a model."""
+    from enginesmith.cli import init
+
+    init.run(source, out, is_verbose())
+
+
 def main() -> None:
     def interrupt(*_: object) -> None:
         raise KeyboardInterrupt

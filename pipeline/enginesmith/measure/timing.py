@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from enginesmith import backends, workers
-from enginesmith.backends import cuda
-from enginesmith.backends.cuda import clocks
+from enginesmith import cuda
+from enginesmith.cuda import clocks
 from enginesmith.config.schema import Benchmark
 from enginesmith.config.targets import Target
 from enginesmith.data.samples import Arrays, Sample, SampleSet, corner, describe, generate, point_of

@@ -12,7 +12,7 @@ from enginesmith import host, workers
 from enginesmith.stages.cache import Cache, Entry, R
 from enginesmith.stages.reads import Reads
 
-_MODEL_JOBS = ("export.", "data.", "measure.baseline")
+_MODEL_JOBS = ("export.", "data.", "sources.", "measure.baseline")
 _GRAPH_JOBS = ("stages.lowering", "precision.", "measure.layers")
 FOLDER = object()  # among a stage's arguments, stands for the folder that it writes
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from enginesmith.backends.cuda.buffers import Buffer
-from enginesmith.backends.cuda.device import CudaError, Device
+from enginesmith.cuda.buffers import Buffer
+from enginesmith.cuda.device import CudaError, Device
 
 
 def _output_allocator(trt: Any, buffer: Buffer) -> Any:

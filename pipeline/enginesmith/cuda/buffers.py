@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from enginesmith.backends.cuda.device import CudaError, Device
+from enginesmith.cuda.device import CudaError, Device
 
 # NumPy has no BF16, so its bits travel as uint16.
 _STORAGE = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import TYPE_CHECKING
 
-from enginesmith.backends.cuda.device import Card, CudaError, Device
+from enginesmith.cuda.device import Card, CudaError, Device
 
 if TYPE_CHECKING:
     from enginesmith.config.targets import Target
@@ -14,10 +14,10 @@ if TYPE_CHECKING:
 def open_device(index: int = 0, binding: str = "cuda-bindings") -> Device:
     try:
         if binding == "pycuda":
-            from enginesmith.backends.cuda.pycuda_device import PyCudaDevice
+            from enginesmith.cuda.pycuda_device import PyCudaDevice
 
             return PyCudaDevice(index)
-        from enginesmith.backends.cuda.bindings_device import BindingsDevice
+        from enginesmith.cuda.bindings_device import BindingsDevice
 
         return BindingsDevice(index)
     except ImportError as error:

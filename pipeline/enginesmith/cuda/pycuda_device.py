@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from pycuda import driver
 
-from enginesmith.backends.cuda.device import NO_GPU, Card, CudaError
+from enginesmith.cuda.device import NO_GPU, Card, CudaError
 
 
 class PyCudaDevice:

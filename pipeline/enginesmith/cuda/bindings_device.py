@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver
 
-from enginesmith.backends.cuda.device import NO_GPU, Card, CudaError
+from enginesmith.cuda.device import NO_GPU, Card, CudaError
 
 
 def _call(name: str, *args: Any) -> Any:

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from enginesmith.backends.cuda.device import CudaError, Device
-from enginesmith.backends.cuda.lane import Lane
+from enginesmith.cuda.device import CudaError, Device
+from enginesmith.cuda.lane import Lane
 
 
 @functools.cache

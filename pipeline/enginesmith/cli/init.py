@@ -1,0 +1,80 @@
+"""`enginesmith init`"""
+
+from __future__ import annotations
+
+import os
+import re
+import textwrap
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from enginesmith.cli import console
+from enginesmith.config.reading import Document
+from enginesmith.config.schema import HUBS, Config
+from enginesmith.errors import ConfigError, listing
+from enginesmith.sources.description import Description
+from enginesmith.stages.cache import Cache
+from enginesmith.stages.run import Run
+from enginesmith.workers import Pool
+
+_SHOWN = ("input_size", "size", "crop_size", "resize_size", "interpolation", "crop_pct", "mean", "std", "image_mean", "image_std", "tokenizer")
+
+
+def _flow(value: Any) -> str:
+    return yaml.safe_dump([value], default_flow_style=True, sort_keys=False, width=10_000).strip()[1:-1]
+
+
+def _comment(text: str, indent: str = "") -> list[str]:
+    return textwrap.wrap(text, 116, initial_indent=f"{indent}# ", subsequent_indent=f"{indent}# ")
+
+
+def render(source: str, found: Description) -> tuple[str, list[str]]:
+    """The config's text, and the keys that the user still has to fill in."""
+    lines, to_fill = ["model:", f"  source: {_flow(source)}"], []
+    if found.needs_args:
+        lines += [*_comment(found.needs_args, "  "), "  args: {}   # FILL IN: the factory's arguments"]
+        to_fill.append("model.args")
+    lines += ["  # checkpoint: weights.pth", "inputs:" + ("   # guessed from the first layer: check the sizes" if found.guessed else "")]
+    lines += [f"  {_flow(name)}: {_flow(spec)}" for name, spec in found.inputs.items()]
+    for name in found.unknown_inputs:
+        lines.append(f"  {_flow(name)}: {{shape: [batch, FILL-IN], dtype: float32}}   # such as [batch, 3, 224, 224]")
+        to_fill.append(f"inputs.{name}.shape")
+    dims = found.dims or ({"batch": {"min": 1, "opt": 1, "max": 8}} if found.unknown_inputs else {})
+    lines += ["dims:   # the sizes that engines accept"] if dims else []
+    lines += [f"  {name}: {_flow(dim) if dim else '{min: 1, max: FILL-IN}'}" for name, dim in dims.items()]
+    to_fill += [f"dims.{name}.max" for name, dim in dims.items() if not dim]
+    samples = "texts: sentences.txt" if found.takes == "texts" else "images: photos/" if found.takes else "npz: samples.npz"
+    lines += ["# data:   # INT8 needs samples", f"#   calibration: {{{samples}}}"]
+    if shown := {key: found.preprocess[key] for key in _SHOWN if key in found.preprocess}:
+        lines += _comment(f"They are preprocessed in the model's own way: {_flow(shown)}")
+    if found.no_weights:
+        lines += [*_comment(f"{found.no_weights}. Give model.checkpoint and remove this key."), "stand_ins: true"]
+    lines += [
+        "targets:",
+        "  - {backend: openvino, precision: fp32}",
+        "  - {backend: tensorrt, precision: fp16, optional: true}   # skipped where there is no NVIDIA GPU",
+        "  # - {backend: openvino, precision: int8}",
+    ]
+    return "\n".join(lines) + "\n", to_fill
+
+
+def run(source: str, out: Path | None, verbose: bool) -> None:
+    config = Document("SOURCE", Path.cwd(), {"model": {"source": source}}).validate(Config)
+    model = config.model
+    where, _, name = model.source.rpartition(":") if model.kind == "factory" else (model.source, "", "")
+    stem = where.rpartition("/")[2].partition(":")[2] or where.rpartition("/")[2] if model.kind in HUBS else Path(where).stem
+    out = out or Path(re.sub(r"[^\w.-]", "_", stem) + ".yaml")
+    if out.exists():
+        raise ConfigError(f"{out} exists already; choose another name with --out")
+    with Cache() as cache, Pool() as pool:
+        work = Run(cache, pool, console.LiveProgress(verbose), stem, config.timeout)
+        with work.step("reading the model"):
+            found: Description = work.call("sources.description:describe", config)
+    located = os.path.relpath(where, out.absolute().parent) if os.path.isabs(where) else where
+    text, to_fill = render(f"{located}:{name}" if name else located, found)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    out.write_text(text, encoding="utf-8")
+    then = f"Fill in {listing(to_fill, 20)}, then run" if to_fill else "Next"
+    console.say(f"wrote {out}. {then}: enginesmith deploy {out}")
