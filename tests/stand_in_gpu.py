@@ -172,7 +172,7 @@ def driver_module(gpus):
             try:
                 result = function(*args)
             except Fault as fault:
-                return real_driver.CUresult[str(fault)], None
+                return getattr(real_driver.CUresult, str(fault)), None
             return (real_driver.CUresult.CUDA_SUCCESS, *([] if result is None else [result]))
 
         return call

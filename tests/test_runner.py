@@ -69,7 +69,7 @@ class RealCard:
         signature = Signature(inputs=[TensorSpec(name=name, dtype="", shape=shape) for name, shape in shapes.items()], dims={"n": {"min": 1, "opt": opts, "max": 8}})
         signature.dims["n"].min = least
         built = tensorrt.build(self.folder / "model.onnx", self.folder, target, signature)
-        if not built.runs_here:
+        if built.reason:
             pytest.skip(built.reason)
         return tensorrt.open_artifact(self.folder / built.file, target)
 
@@ -308,5 +308,5 @@ def test_an_rtx_plan_on_a_card_that_it_does_not_cover_is_built_but_not_run(monke
     onnx.save(parse(NEGATE), graph := tmp_path / "model.onnx")
     signature = Signature(inputs=[TensorSpec(name="x", dtype="float32", shape=["n", 3])], dims={"n": {"min": 1, "max": 8}})
     built = tensorrt.build(graph, tmp_path, Target(backend="tensorrt-rtx", device="cuda:1"), signature)
-    assert not built.runs_here and "H100" in built.reason and (tmp_path / built.file).stat().st_size
+    assert "H100" in built.reason and (tmp_path / built.file).stat().st_size
     assert "A100" in tensorrt.probe(Target(backend="tensorrt-rtx", gpu="A100")).reason

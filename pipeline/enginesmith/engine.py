@@ -106,7 +106,7 @@ def load(
         if target is not None and target not in names:
             raise ConfigError(f"{folder} has no target '{target}'; {suggest(target, names)}")
         refusals: dict[str, str] = {}
-        for home, record in _candidates(root, report):
+        for record in _candidates(root, report):
             if target not in (None, record.name):
                 continue
             settings = _settings(record, device)
@@ -114,23 +114,21 @@ def load(
                 refusals.setdefault(record.name, reason)
                 continue
             assert settings is not None
-            check_files(home, record.files)
-            runner = backends.backend(record.backend).open_artifact(folders.inside(home, str(record.artifact)), settings)
+            check_files(root, record.files)
+            runner = backends.backend(record.backend).open_artifact(folders.inside(root, str(record.artifact)), settings)
             return Engine(runner, report.signature.narrowed(settings), record)
     reasons = "".join(f"\n  {name}: {reason}" for name, reason in refusals.items())
     raise EnginesmithError(f"no engine in {folder} can be used here:{reasons}")
 
 
-def _candidates(root: Path, report: Report) -> list[tuple[Path, TargetReport]]:
+def _candidates(root: Path, report: Report) -> list[TargetReport]:
     """Best first. What was measured on this kind of processor outranks, and overrules, what was measured elsewhere."""
     reports = [*host_reports(root, report), (root, report)]
     alike = [(home, one) for home, one in reports if one.host.get("cpu") == host.cpu()]
-    homes = {id(target): home for home, one in reports for target in one.targets}
     failed = [target for _, one in alike for target in one.targets if target.status == "failed" and target.device == "cpu"]
     near, every = ([t for _, one in group for t in one.targets if t.name not in {f.name for f in failed}] for group in (alike, reports))
     on_gpu = [target for target in every if target.device != "cpu" and target not in near]
-    ordered = [*ranking.by_latency(near + on_gpu), *ranking.by_latency(every), *failed, *every]
-    return [(homes[id(target)], target) for target in ordered]
+    return [*ranking.by_latency(near + on_gpu), *ranking.by_latency(every), *failed, *every]
 
 
 def _settings(record: TargetReport, device: str | None) -> Target | None:

@@ -152,8 +152,8 @@ class Capability(Record):
 
 class Built(Record):
     file: str
-    runs_here: bool = True
     reason: str | None = None
+    """Why this host's card cannot run it."""
 
 
 class OutputParity(Record):
@@ -227,6 +227,8 @@ class TargetReport(Record):
     precision: str
     device: str
     optional: bool = False
+    gpu: str | None = None
+    max_latency_ms: float | None = None
     status: Literal["verified", "built", "skipped", "failed"]
     reason: str | None = None
     artifact: str | None = None
@@ -252,7 +254,7 @@ class TargetReport(Record):
     conditions: dict[str, Any] = {}
 
     def target(self) -> Target:
-        given = self.model_dump(include={"name", "backend", "precision", "device", "dims", "options"})
+        given = self.model_dump(include={"name", "backend", "precision", "device", "gpu", "max_latency_ms", "dims", "options"})
         return Target.model_validate(given, context={"stored": True})
 
 

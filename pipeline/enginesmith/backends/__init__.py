@@ -33,6 +33,10 @@ class Runner:
         """What the runtime says that it really uses."""
         return {}
 
+    def input_shapes(self) -> dict[str, tuple[str, list[int | None]]]:
+        """Each input's type and shape as the file declares it, with None for a dynamic size."""
+        raise NotImplementedError
+
     def device_times(self, inputs: Arrays) -> dict[str, float] | None:
         """Make one call and give the milliseconds of its parts on the GPU; None on a CPU."""
         return None

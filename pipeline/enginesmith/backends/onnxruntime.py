@@ -54,7 +54,7 @@ def open_artifact(artifact: Path, target: Target, throughput: bool = False) -> b
     options = _options()
     level = _LEVELS[target.options.optimization_level]
     options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, f"ORT_{level}")
-    options.intra_op_num_threads = target.options.threads or 0
+    options.intra_op_num_threads = target.options.threads or host.cores()
     if target.device_kind == "cpu":
         if throughput:
             options.intra_op_num_threads = 1  # one call on each core beats all cores on each call
@@ -86,6 +86,7 @@ def _options() -> Any:
 
     options = ort.SessionOptions()
     options.log_severity_level = 3
+    options.intra_op_num_threads = host.cores()  # its own count ignores a container's or taskset's limit
     return options
 
 
@@ -102,6 +103,10 @@ class Session(backends.Runner):
 
     def _feed(self, inputs: Arrays) -> Arrays:
         return {name: np.asarray(inputs[name], dtype, order="C") for name, dtype in self.input_types.items()}
+
+    def input_shapes(self) -> dict[str, tuple[str, list[int | None]]]:
+        shapes = {port.name: [size if isinstance(size, int) else None for size in port.shape] for port in self.session.get_inputs()}
+        return {name: (self.input_types[name], shape) for name, shape in shapes.items()}
 
     def details(self) -> dict[str, Any]:
         return {"provider": self.session.get_providers()[0]}

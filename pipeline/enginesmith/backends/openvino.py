@@ -101,7 +101,7 @@ class Compiled(backends.Runner):
         self.model = model
         self.concurrency = model.get_property("OPTIMAL_NUMBER_OF_INFER_REQUESTS")
         self.computes_in = model.get_property("INFERENCE_PRECISION_HINT").get_type_name()
-        self._inputs = [(port.names, port.element_type.to_dtype()) for port in model.inputs]
+        self._inputs = [(port.names or {f"input_{index}"}, port.element_type.to_dtype()) for index, port in enumerate(model.inputs)]
         self._outputs = [port.names for port in model.outputs]
         self._idle: queue.LifoQueue[Any] = queue.LifoQueue()
         for _ in range(self.concurrency):
@@ -116,6 +116,10 @@ class Compiled(backends.Runner):
         finally:
             self._idle.put(request)
         return {name: array for names, array in zip(self._outputs, results) for name in names}
+
+    def input_shapes(self) -> dict[str, tuple[str, list[int | None]]]:
+        shapes = ([size.get_length() if size.is_static else None for size in port.partial_shape] for port in self.model.inputs)
+        return {min(names): (dtype.name, shape) for (names, dtype), shape in zip(self._inputs, shapes)}
 
     def details(self) -> dict[str, Any]:
         kernels: collections.Counter[str] = collections.Counter()

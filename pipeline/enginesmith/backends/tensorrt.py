@@ -43,15 +43,24 @@ def probe(target: Target) -> Capability:
 
 
 def build(graph: Path, folder: Path, target: Target, signature: Signature) -> Built:
+    with _on_card(target) as card:
+        (folder / ARTIFACT).write_bytes(compile_plan(library(target), graph, target, signature, card)[0])
+    return Built(file=ARTIFACT, reason=why_not_here(folder / ARTIFACT, target))
+
+
+def why_not_here(plan: Path, target: Target) -> str | None:
+    """An RTX plan is made ahead of time, for a list of cards that may leave out this host's."""
     trt = library(target)
     with _on_card(target) as card:
-        plan, _ = compile_plan(trt, graph, target, signature, card)
-        (folder / ARTIFACT).write_bytes(plan)
-        if card is None:
-            return Built(file=ARTIFACT, runs_here=False)
-        if target.backend == "tensorrt-rtx" and (reason := _not_covered(trt, plan, target, card)):
-            return Built(file=ARTIFACT, runs_here=False, reason=reason)
-    return Built(file=ARTIFACT)
+        if card is None or target.backend != "tensorrt-rtx":
+            return None
+        cards, runtime = target.options.compute_capabilities or RTX_DEFAULT_CARDS, trt.Runtime(logger_for(trt))
+        with plan.open("rb") as file:
+            _, causes = runtime.get_engine_validity(file.read(runtime.engine_header_size))
+    listed = "CURRENT" in cards or "SM{}{}".format(*card.capability) in cards
+    if int(causes) & int(trt.EngineInvalidityDiagnostics.UNSUPPORTED_CC) or not listed:
+        return f"the plan covers {', '.join(cards)}, and this card is {card.kind}"
+    return None
 
 
 def open_artifact(artifact: Path, target: Target, throughput: bool = False) -> backends.Runner:
@@ -180,13 +189,3 @@ def _timing_cache(config: Any, target: Target, version: str, card: cuda.Card | N
         yield
         path.with_suffix(".new").write_bytes(memoryview(config.get_timing_cache().serialize()))
         os.replace(path.with_suffix(".new"), path)
-
-
-def _not_covered(trt: Any, plan: Any, target: Target, card: cuda.Card) -> str | None:
-    cards = target.options.compute_capabilities or RTX_DEFAULT_CARDS
-    runtime = trt.Runtime(logger_for(trt))
-    _, causes = runtime.get_engine_validity(bytes(plan[: runtime.engine_header_size]))
-    listed = "CURRENT" in cards or "SM{}{}".format(*card.capability) in cards
-    if int(causes) & int(trt.EngineInvalidityDiagnostics.UNSUPPORTED_CC) or not listed:
-        return f"the plan covers {', '.join(cards)}, and this card is {card.kind}"
-    return None

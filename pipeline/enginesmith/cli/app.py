@@ -94,6 +94,53 @@ def init(
     init.run(source, out, is_verbose())
 
 
+@app.command()
+def bench(
+    path: Annotated[Path, typer.Argument(metavar="DIR|ARTIFACT")],
+    target: Annotated[Names, typer.Option(help="Only this target. May be repeated.")] = None,
+    require: Annotated[Names, typer.Option(help="Fail unless this target runs here.")] = None,
+    device: Annotated[str | None, typer.Option(help="Such as cuda:1.")] = None,
+    seconds: Annotated[float | None, typer.Option(help="The least time for each measurement.")] = None,
+    batch: Annotated[list[int] | None, typer.Option(help="A batch size to time. May be repeated.")] = None,
+    shape: Annotated[Names, typer.Option(metavar="NAME=1x3x224x224", help="For an artifact's dynamic input.")] = None,
+    backend: Annotated[str | None, typer.Option(help="For an artifact (default: by its suffix).")] = None,
+    csv: Annotated[Path | None, typer.Option(help="Write every host's timings to this file.")] = None,
+    compare: Annotated[bool, typer.Option("--compare", help="Only set the hosts' stored results side by side.")] = False,
+    verbose: Verbose = False,
+) -> None:
+    """Build what is missing, verify and measure on this host, with no model code."""
+    from enginesmith.cli import bench
+
+    options = bench.options_for(path, {"seconds": seconds, "batches": batch or None})
+    if compare:
+        bench.show(bench.every_host(path), csv)
+    elif path.is_dir():
+        raise typer.Exit(bench.of_folder(path, options, target or [], require or [], device, csv))
+    else:
+        bench.of_file(path, options, shape or [], backend, device, csv)
+
+
+@app.command()
+def doctor(verbose: Verbose = False) -> None:
+    """Show what this host can build and run, and why not."""
+    from enginesmith.cli import doctor
+
+    doctor.run()
+
+
+@app.command()
+def cache(
+    prune: Annotated[bool, typer.Option("--prune", help="Remove entries that were not used for 14 days.")] = False,
+    older_than: Annotated[float | None, typer.Option(metavar="DAYS", help="Prune by this age instead.")] = None,
+    max_size: Annotated[str | None, typer.Option(help="Prune the least recently used down to this, such as 20GB.")] = None,
+    verbose: Verbose = False,
+) -> None:
+    """Show the cache, or prune it."""
+    from enginesmith.cli import cache
+
+    cache.run(prune, older_than, max_size)
+
+
 def main() -> None:
     def interrupt(*_: object) -> None:
         raise KeyboardInterrupt

@@ -12,6 +12,7 @@ from enginesmith.config.reading import read_config
 from enginesmith.config.targets import Target
 from enginesmith.errors import ConfigError, suggest
 from enginesmith.records import Finding
+from enginesmith.stages.run import started
 
 
 def _named(spec: str, configured: list[Target]) -> tuple[Target, str | None]:
@@ -37,12 +38,9 @@ def run(path: Path, asked: list[str], overrides: list[str], as_json: bool, stric
         subjects = [_named(spec, config.targets) for spec in asked] or [(target, None) for target in required_first]
         subjects = list({(t.backend, version, str(t.options)): (t, version) for t, version in reversed(subjects)}.values())[::-1]
 
-        from enginesmith.stages import cache, deploy
-        from enginesmith.stages.run import Run
-        from enginesmith.workers import Pool
+        from enginesmith.stages import deploy
 
-        with cache.Cache() as store, Pool() as pool:
-            work = Run(store, pool, console.LiveProgress(verbose), config.name, config.timeout)
+        with started(console.LiveProgress(verbose), config.name, config.timeout) as work:
             graph = deploy.export(work, config).folder / GRAPH
             with work.step("check"):
                 results = work.call("stages.lowering:check", graph, subjects, config.rewrites, trials)

@@ -15,9 +15,7 @@ from enginesmith.config.reading import Document
 from enginesmith.config.schema import HUBS, Config
 from enginesmith.errors import ConfigError, listing
 from enginesmith.sources.description import Description
-from enginesmith.stages.cache import Cache
-from enginesmith.stages.run import Run
-from enginesmith.workers import Pool
+from enginesmith.stages.run import started
 
 _SHOWN = ("input_size", "size", "crop_size", "resize_size", "interpolation", "crop_pct", "mean", "std", "image_mean", "image_std", "tokenizer")
 
@@ -68,10 +66,8 @@ def run(source: str, out: Path | None, verbose: bool) -> None:
     out = out or Path(re.sub(r"[^\w.-]", "_", stem) + ".yaml")
     if out.exists():
         raise ConfigError(f"{out} exists already; choose another name with --out")
-    with Cache() as cache, Pool() as pool:
-        work = Run(cache, pool, console.LiveProgress(verbose), stem, config.timeout)
-        with work.step("reading the model"):
-            found: Description = work.call("sources.description:describe", config)
+    with started(console.LiveProgress(verbose), stem) as work, work.step("reading the model"):
+        found: Description = work.call("sources.description:describe", config)
     located = os.path.relpath(where, out.absolute().parent) if os.path.isabs(where) else where
     text, to_fill = render(f"{located}:{name}" if name else located, found)
     out.parent.mkdir(parents=True, exist_ok=True)

@@ -129,6 +129,12 @@ class PlanRunner:
         with self._lane() as lane:
             return lane.run(inputs, timed=True)[1]
 
+    def input_shapes(self) -> dict[str, tuple[str, list[int | None]]]:
+        """At the first profile's `opt`."""
+        engine: Any = self._engine
+        inputs = self._lanes[0].inputs
+        return {name: (one.dtype.name, list(engine.get_tensor_profile_shape(name, 0)[1])) for name, one in inputs.items()}
+
     def details(self) -> dict[str, Any]:
         graphs = all(lane.uses_graphs for lane in self._lanes)
         return {"gpu": self._device.card.kind, "streams": self.concurrency, "cuda_graph": graphs}

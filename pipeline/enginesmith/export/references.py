@@ -16,6 +16,7 @@ from enginesmith.records import Point, Signature, TensorSpec
 
 ROUNDING = 2e-7  # a few units in the last place of FP32
 _DRAWS = 4
+_EDGE_MARGIN = 100  # flat inputs make norms divide rounding errors by each other, which one probe underrates
 
 Run = Callable[[Arrays], Arrays]
 
@@ -60,7 +61,7 @@ class References:
                 sample, noise = self._draw(corner(dims, "opt") | rows, kind)
             except Exception:
                 continue
-            allowed = max([LIMITS["fp32"] / NOISE_MARGIN, *self.noise.values()])
+            allowed = max([LIMITS["fp32"] / _EDGE_MARGIN, *self.noise.values()])
             if _worst(sample, noise) <= allowed and not (finite and has_non_finite([sample])):
                 self._keep(sample, noise)
 

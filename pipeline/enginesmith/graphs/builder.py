@@ -163,7 +163,7 @@ class Builder:
             numbers = (re.search(r"~\w+?_(\d+)", old.name or "") for old in nodes.walk(self.model))
             self.model.meta["made"] = max((int(number[1]) for number in numbers if number), default=0)
         counter = self.model.meta["made"] = self.model.meta["made"] + 1
-        origin = (self.at.name or self.at.op_type).partition("~")[0] if self.at else "node"
+        origin = (self.at.name or self.at.op_type).partition("~")[0] if self.at is not None else "node"
         node.name = f"{origin}~{node.op_type}_{counter}"
         for index, value in enumerate(node.outputs):
             value.name = f"{node.name}_{index}"

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
 from enginesmith.graphs import files, nodes
+from enginesmith.graphs.builder import Builder
 
 
 def infer_types(model: ir.Model) -> None:
@@ -42,6 +44,7 @@ def simplify(model: ir.Model, fuse: bool = False) -> None:
             return False
         return True if heavy and node.op_type in _SHRINKING and len(node.outputs) == 1 else None
 
+    _fold_static_sizes(model)
     placed = {value.name: node.metadata_props for node in nodes.walk(model) for value in node.outputs}
     if fuse:
         optimizer.optimize_ir(model, should_fold=should_fold)
@@ -57,6 +60,17 @@ def simplify(model: ir.Model, fuse: bool = False) -> None:
             donors = [placed.get(value.name) for value in node.outputs] + [n.metadata_props for n in node.successors()]
             node.metadata_props.update(next(filter(None, donors), {}))
     infer_types(model)
+
+
+def _fold_static_sizes(model: ir.Model) -> None:
+    """One size picked from a shape is a constant if that axis is static, however dynamic the others are."""
+    for node in list(nodes.walk(model)):
+        shape = nodes.made_by(node.inputs[0], "Shape") if node.op_type == "Gather" else None
+        if shape is not None and (known := nodes.sizes(shape.inputs[0])) and (index := nodes.constant(node.inputs[1])) is not None:
+            picked = np.array(known[nodes.attribute(shape, "start") : nodes.attribute(shape, "end")], object)[index]
+            if None not in np.ravel(picked):
+                g = Builder(model, node)
+                g.replace(node, g.constant(np.asarray(picked, np.int64)))
 
 
 # Operators whose result is no larger than their inputs, so that folding them over weights costs no space.

@@ -15,9 +15,10 @@ from enginesmith import backends, workers
 from enginesmith import cuda
 from enginesmith.cuda import clocks
 from enginesmith.config.schema import Benchmark
-from enginesmith.config.targets import Target
+from enginesmith.config.targets import Dim, Target
 from enginesmith.data.samples import Arrays, Sample, SampleSet, corner, describe, generate, point_of
-from enginesmith.records import Measured, Percentiles, Point, Signature, Timing
+from enginesmith.errors import ConfigError, suggest
+from enginesmith.records import Measured, Percentiles, Point, Signature, TensorSpec, Timing
 
 Clock = Callable[[], float]
 Workload = list[tuple[Point, Arrays]]
@@ -119,6 +120,25 @@ def benchmark(artifact: Path, target: Target, signature: Signature, samples: Pat
                 point, inputs = work[-1 if target.device_kind == "cuda" else 0]
                 result.timings.append(throughput(runner, point, inputs, signature.count(point), options))
     return result
+
+
+def benchmark_file(
+    artifact: Path, target: Target, given: dict[str, list[int]], options: Benchmark
+) -> tuple[Signature, Measured]:
+    """A dynamic first axis is a batch, of 1 unless `batches` says more. Other dynamic sizes must be given."""
+    with backends.backend(target.backend).open_artifact(artifact, target) as runner:
+        declared = runner.input_shapes()
+    for name in given.keys() - declared.keys():
+        raise ConfigError(f"--shape {name}: the file has no such input; {suggest(name, declared)}")
+    specs = []
+    for name, (dtype, shape) in declared.items():
+        if name not in given and None in shape[1:]:
+            raise ConfigError(f"input '{name}' has the dynamic shape {shape}; give it with --shape {name}=1x...")
+        sizes: list[int | str] = ["batch" if size is None else size for size in given.get(name, shape)]
+        specs.append(TensorSpec(name=name, dtype=dtype, shape=sizes))
+    batches = {"batch": Dim(min=1, max=max(options.batches, default=1))} if any("batch" in s.shape for s in specs) else {}
+    signature = Signature(inputs=specs, dims=batches)
+    return signature, benchmark(artifact, target, signature, None, options)
 
 
 def gpu_conditions(target: Target) -> dict[str, Any]:

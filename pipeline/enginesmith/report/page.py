@@ -1,3 +1,33 @@
-from enginesmith.records import Report
+"""report.html: one file, with no scripts and nothing to fetch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from enginesmith.records import Report, Timing
+from enginesmith.report import plots, ranking, rows
+
+
+def fill(template: str, **values: Any) -> str:
+    import jinja2
+
+    loader = jinja2.PackageLoader("enginesmith.report")
+    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    return environment.get_template(template).render(plots=plots, rows=rows, **values)
+
+
 def render(report: Report) -> str:
-    return ""
+    timed = [target for target in report.targets if target.benchmarks]
+    scored = bool(timed) and all(target.accuracy.engine is not None for target in timed)
+    quality = {t.name: [(ranking.latency_of(t), (t.accuracy.engine if scored else t.parity.error) or 0.0)] for t in timed}
+
+    def rates(timings: list[Timing]) -> list[tuple[float, float]]:
+        return [(report.signature.count(one.dims), one.throughput_per_s) for one in timings if one.concurrency == 1]
+
+    by_batch = {target.name: rates(target.benchmarks) for target in timed}
+    by_batch |= {f"PyTorch on {device}": rates(timings) for device, timings in report.baselines.items()}
+    charts = [
+        plots.chart(quality, "median latency (ms)", timed[0].accuracy.metric if scored else "error against PyTorch"),
+        plots.chart(by_batch, "batch", "samples a second"),
+    ]
+    return fill("report.html", report=report, charts=list(filter(None, charts)))

@@ -27,9 +27,9 @@ class OnCpu(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
         asked = func is torch.Tensor.cuda
-        if func in (torch.Tensor.to, torch._C._nn._parse_to, torch.device):
+        if func in (torch.Tensor.to, torch._C._nn._parse_to):
             moved = tuple(map(_moved, args))
-            asked, args = any(a is not b for a, b in zip(args, moved)), moved[:1] if func is torch.device else moved
+            asked, args = any(a is not b for a, b in zip(args, moved)), moved
         if "device" in kwargs and (device := _moved(kwargs["device"])) is not kwargs["device"]:
             asked, kwargs["device"] = True, device
         if asked:

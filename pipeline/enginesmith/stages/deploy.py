@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import datetime
 import time
 from collections.abc import Sequence
@@ -18,9 +17,9 @@ from enginesmith.errors import ConfigError, EnginesmithError, listing, suggest
 from enginesmith.records import Exported, Finding, Lowered, Prepared, Reduced, Report
 from enginesmith.report import ranking
 from enginesmith.stages import engines, output
-from enginesmith.stages.cache import Cache, Entry
+from enginesmith.stages.cache import Entry
 from enginesmith.stages.engines import Outcome
-from enginesmith.stages.run import FOLDER, Progress, Run
+from enginesmith.stages.run import FOLDER, Progress, Run, started
 from enginesmith.workers import Pool
 
 _MODEL_LIBRARIES = ("torch", "timm", "transformers", "pillow")
@@ -213,11 +212,10 @@ def deploy(
 ) -> Deployed:
     targets, out = select(config, only, require), out or Path("build") / config.name
     output.check_destination(out, [target.name for target in targets])
-    with Cache(force=force) as cache, contextlib.nullcontext(pool) if pool else Pool() as processes:
-        run = Run(cache, processes, progress or Progress(), config.name, config.timeout)
+    with started(progress or Progress(), config.name, config.timeout, force, pool) as run:
         work = Deploy(run, config, targets)
         work.execute()
         with run.step("write"):
             kept = [target.name for target in config.targets if target.name not in {one.name for one in targets}]
-            folder = output.publish(out, work.report, work.files | {"deploy.log": run.log}, cache, keep=kept)
+            folder = output.publish(out, work.report, work.files | {"deploy.log": run.log}, run.cache, keep=kept)
     return Deployed(work.report, folder, work.exit_status)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from enginesmith import backends, host, storage
+from enginesmith import backends, host
 from enginesmith.bundle import Bundle
 from enginesmith.config.schema import Benchmark
 from enginesmith.config.targets import Target
@@ -17,7 +17,6 @@ from enginesmith.errors import EnginesmithError
 from enginesmith.records import Built, Capability, Measured, TargetReport, Verdict
 from enginesmith.stages.run import FOLDER, Run
 
-_LIBRARIES = {"onnxruntime": (), "openvino": ("openvino",), "tensorrt": ("tensorrt",), "tensorrt-rtx": ("tensorrt",)}
 _RUN_TIME_OPTIONS = {"threads", "cuda_graph", "cuda_binding", "inference_precision"}
 
 
@@ -31,7 +30,7 @@ class Outcome:
 
     @classmethod
     def of(cls, target: Target) -> Outcome:
-        settings = target.model_dump(include={"name", "backend", "precision", "device", "optional", "dims"})
+        settings = target.model_dump(include={"name", "backend", "precision", "device", "optional", "gpu", "max_latency_ms", "dims"})
         return cls(target, TargetReport(**settings, status="failed", options=target.options.model_dump(mode="json", exclude_defaults=True)))
 
     def add(self, folder: Path, hashes: dict[str, str]) -> dict[str, str]:
@@ -79,43 +78,66 @@ def judging_parts(bundle: Bundle, digests: dict[str, str]) -> dict[str, Any]:
     return {**digests, "dims": bundle.signature.dims, "accuracy": bundle.accuracy, "processor": host.cpu()}
 
 
-def make(run: Run, outcome: Outcome, bundle: Bundle, digests: dict[str, str], graph: Path, remeasure: bool = False) -> None:
-    """Build and verify as far as this host can. `digests` stand for the bundle's samples and data."""
+def make(
+    run: Run,
+    outcome: Outcome,
+    bundle: Bundle,
+    digests: dict[str, str],
+    graph: Path,
+    remeasure: bool = False,
+    existing: TargetReport | None = None,
+    graph_is_proven: bool = False,
+) -> None:
+    """Build and verify as far as this host can.
+
+    `digests` stand for the bundle's samples and data. `existing` names an artifact beside the graph, to use as it is.
+    """
     target, report = outcome.target, outcome.report
     able = capability(run, target)
-    report.version, report.hardware = able.version, able.hardware
+    report.version, report.hardware, report.reason = able.version, able.hardware, able.reason
     if not able.build and not target.optional:
         raise EnginesmithError(f"{able.reason}. Mark the target `optional: true` to skip it on such hosts")
     plugins = [run.cache.content(path) for path in getattr(target.options, "plugins", ())]
     settings = {"backend": (target.backend, target.precision, able.version), "device": able.hardware, "plugins": plugins}
-    judging = judging_parts(bundle, digests)
-    options: dict[str, Any] = {"runs_user_code": bool(bundle.accuracy.metric), "reusable": lambda _: not remeasure}
-    runs_here, report.reason = able.run, able.reason
     if able.build:
-        artifact, hashes = graph, {Path(name).name: digest for name, digest in report.graph_files.items()}
-        if target.backend != "onnxruntime":
-            parts = settings | {"graph": list(hashes.values()), "options": target.options.model_dump(exclude=_RUN_TIME_OPTIONS)}
-            parts["signature"] = bundle.signature
-            job = ("stages.engines:build_job", graph, target, bundle, FOLDER)
-            built = run.stage(f"{target.name}: build", parts, Built, *job, libraries=_LIBRARIES[target.backend])
-            artifact, hashes = built.folder / built.result.file, built.files
-            runs_here, report.reason = runs_here and built.result.runs_here, built.result.reason or able.reason
-        report.files, report.artifact = outcome.add(artifact.parent, hashes), f"{target.name}/{artifact.name}"
-        report.size_bytes = sum((artifact.parent / name).stat().st_size for name in hashes)
-    verdict = None
-    if not runs_here or (target.precision == "fp16" and target.backend == "onnxruntime"):
-        parts = judging | {"graph": storage.value_hash(list(report.graph_files.values())), "precision": target.precision}
-        job = ("precision.simulation:verify_graph", graph, target, bundle)  # type: ignore[assignment]
-        verdict = run.stage(f"{target.name}: compare graph", parts, Verdict, *job, **options).result
-    if runs_here and not (verdict and verdict.failure):
-        parts = judging | settings | {"engine": list(hashes.values()), "options": target.options}
-        job = ("measure.verify:verify_artifact", artifact, target, bundle)  # type: ignore[assignment]
-        verdict = run.stage(f"{target.name}: verify", parts, Verdict, *job, libraries=_LIBRARIES[target.backend], **options).result
-    assert verdict is not None
-    report.parity, report.accuracy, report.runtime = verdict.parity, verdict.accuracy, verdict.runtime
-    if verdict.failure:
-        raise EnginesmithError(verdict.failure)
+        _build(run, outcome, bundle, graph, settings, existing)
+    runs_here = able.run and report.reason is None
+
+    def judge(title: str, parts: dict[str, Any], job: str, path: Path) -> None:
+        options: dict[str, Any] = {"runs_user_code": bool(bundle.accuracy.metric), "reusable": lambda _: not remeasure}
+        parts |= judging_parts(bundle, digests)
+        verdict = run.stage(f"{target.name}: {title}", parts, Verdict, job, path, target, bundle, **options).result
+        report.parity, report.accuracy, report.runtime = verdict.parity, verdict.accuracy, verdict.runtime
+        if verdict.failure:
+            raise EnginesmithError(verdict.failure)
+
+    hides_overflow = (target.backend, target.precision) == ("onnxruntime", "fp16")
+    if not graph_is_proven and (not runs_here or hides_overflow):
+        parts = {"graph": list(report.graph_files.values()), "form": (target.precision, target.backend == "openvino")}
+        judge("compare graph", parts, "precision.simulation:verify_graph", graph)
+    if runs_here:
+        parts = settings | {"engine": list(report.files.values()), "options": target.options}
+        judge("verify", parts, "measure.verify:verify_artifact", outcome.files[str(report.artifact)])
     report.status = "verified" if runs_here else "built" if able.build else "skipped"
+
+
+def _build(
+    run: Run, outcome: Outcome, bundle: Bundle, graph: Path, settings: dict[str, Any], existing: TargetReport | None
+) -> None:
+    target, report = outcome.target, outcome.report
+    if existing or target.backend == "onnxruntime":  # its portable graph is its artifact
+        artifact = graph.with_name(Path(str(existing.artifact)).name) if existing else graph
+        hashes = {Path(name).name: digest for name, digest in (existing.files if existing else report.graph_files).items()}
+        if target.backend == "tensorrt-rtx":
+            report.reason = run.call("backends.tensorrt:why_not_here", artifact, target)
+    else:
+        parts = settings | {"graph": list(report.graph_files.values()), "signature": bundle.signature}
+        parts["options"] = target.options.model_dump(exclude=_RUN_TIME_OPTIONS)
+        built = run.stage(f"{target.name}: build", parts, Built, "stages.engines:build_job", graph, target, bundle, FOLDER)
+        artifact, hashes = built.folder / built.result.file, built.files
+        report.reason = built.result.reason or report.reason
+    report.files, report.artifact = outcome.add(artifact.parent, hashes), f"{target.name}/{artifact.name}"
+    report.size_bytes = sum((artifact.parent / name).stat().st_size for name in hashes)
 
 
 def measure(run: Run, outcome: Outcome, bundle: Bundle, options: Benchmark) -> None:

@@ -27,10 +27,20 @@ class Progress:
     def finish(self, step: str, seconds: float, note: str, failed: bool) -> None: ...
 
 
+@contextlib.contextmanager
+def started(
+    progress: Progress, name: str, timeout: float = 7200, force: bool = False, pool: workers.Pool | None = None
+) -> Iterator[Run]:
+    """A run with its own workers, or on a pool that the caller keeps for several."""
+    with Cache(force=force) as cache, contextlib.nullcontext(pool) if pool else workers.Pool() as processes:
+        yield Run(cache, processes, progress, name, timeout)
+
+
 class Run:
-    def __init__(self, cache: Cache, pool: workers.Pool, progress: Progress, name: str, timeout: float, deadline: float | None = None) -> None:
+    def __init__(self, cache: Cache, pool: workers.Pool, progress: Progress, name: str, timeout: float) -> None:
         self.cache, self.pool, self.progress, self.name = cache, pool, progress, name
-        self.timeout, self.deadline = timeout, deadline
+        self.timeout = timeout
+        self.deadline: float | None = None  # on the monotonic clock, for all steps together
         self.log = cache.scratch / "deploy.log"
         self.log.write_bytes(b"")
         self._title = ""

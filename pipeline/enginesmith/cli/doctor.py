@@ -1,0 +1,37 @@
+"""`enginesmith doctor`"""
+
+from __future__ import annotations
+
+from enginesmith import backends, host, storage
+from enginesmith.cli import console
+from enginesmith.config.targets import Target
+from enginesmith.errors import EnginesmithError
+from enginesmith.stages import engines
+from enginesmith.stages.run import Progress, started
+
+_TARGETS = [("onnxruntime", "cpu"), ("openvino", "cpu"), ("openvino", "gpu"), ("openvino", "npu")]
+_TARGETS += [(backend, "cuda") for backend in ("onnxruntime", "tensorrt", "tensorrt-rtx")]
+
+
+def run() -> None:
+    cpu, versions, rows = host.cpu(), host.versions(), []
+    with started(Progress(), "doctor", timeout=120) as work:
+        for backend, device in _TARGETS:
+            try:
+                able = engines.capability(work, Target.model_validate({"backend": backend, "device": device}))
+            except EnginesmithError as error:
+                rows.append([backend, device, "", "no", "no", str(error)])
+                continue
+            answers = ["yes" if can else "no" for can in (able.build, able.run)]
+            rows.append([backend, device, able.version or "", *answers, able.reason or able.hardware or ""])
+    console.table(("backend", "device", "version", "builds", "runs", "why not, or on what"), rows)
+    console.say(f"\nCPU: {cpu['name']}, {cpu['cores']} cores, {' '.join(cpu['features']) or 'no wide vector instructions'}")
+    if not host.has_int8_instructions():
+        console.say("It has no VNNI, so INT8 gains little speed here.")
+    if "avx512_bf16" in cpu["features"]:
+        console.say("It has BF16. FP32 targets stay in FP32 unless options.inference_precision asks for bf16.")
+    if len(backends.installed("onnxruntime")) > 1:
+        console.say("onnxruntime and onnxruntime-gpu overwrite each other: uninstall both, then install one.", "yellow")
+    for package, lack in (("torch", 'PyTorch models need: pip install "."'), ("transformers", 'hf: sources need: pip install ".[hf]"')):
+        console.say(f"{package} {versions[package]}" if package in versions else f"No {package}. In the checkout, {lack}")
+    console.say(f"Cache: {storage.cache_root()}")
