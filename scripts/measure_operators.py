@@ -12,8 +12,6 @@ import json
 from pathlib import Path
 
 import operator_table
-from operator_cases import Case, probes, retyped, standard_cases
-
 from enginesmith import backends
 from enginesmith.config.targets import Target
 from enginesmith.graphs import nodes
@@ -21,6 +19,7 @@ from enginesmith.support import matrix
 from enginesmith.support.checker import Checker
 from enginesmith.support.matrix import ANY_OP, Entry, Matrix, Status
 from enginesmith.support.trial import attempt
+from operator_cases import Case, probes, retyped, standard_cases
 
 MEASURABLE = ("onnxruntime", "openvino", "tensorrt-rtx")
 Result = tuple[frozenset[str], Status]
@@ -44,7 +43,14 @@ def entries_for(op: str, results: list[Result], opsets: tuple[int, int]) -> list
         else:
             blamed.setdefault(when, []).append(status)
     entries = [
-        Entry(op, "wrong results" if "wrong results" in seen else "unsupported", tuple(sorted(when)), "measured", opsets, len(seen))
+        Entry(
+            op,
+            "wrong results" if "wrong results" in seen else "unsupported",
+            tuple(sorted(when)),
+            "measured",
+            opsets,
+            len(seen),
+        )
         for when, seen in blamed.items()
     ]
     if passing:
@@ -96,7 +102,7 @@ def derive(backend: str, version: str, cases: list[Case], outcomes: dict[str, St
 
 
 def score(backend: str, cases: list[Case], outcomes: dict[str, Status], trials: bool) -> str:
-    missed, alarms = [], []
+    missed, alarms = list[str](), list[str]()
     for case in cases:
         model, node = case.load()
         gap = Checker(Target.model_validate({"backend": backend}), trials=trials).gap(node, model)

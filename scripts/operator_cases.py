@@ -10,17 +10,30 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx_ir as ir
-from onnx import helper, numpy_helper
-from onnx.reference import ReferenceEvaluator
-
 from enginesmith import workers
 from enginesmith.backends import onnxruntime
 from enginesmith.data.samples import Arrays
 from enginesmith.graphs import files, nodes, tidying
 from enginesmith.support.traits import traits
+from onnx import helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
 
 OTHER_TYPES = ("float16", "float64", "int64", "int32", "uint8", "bool")
-_PARAMETERS = {"scales", "roi", "window", "values", "W", "R", "B", "P", "scale", "bias", "input_mean", "input_var", "slope"}
+_PARAMETERS = {
+    "scales",
+    "roi",
+    "window",
+    "values",
+    "W",
+    "R",
+    "B",
+    "P",
+    "scale",
+    "bias",
+    "input_mean",
+    "input_var",
+    "slope",
+}
 _NO_ANSWER = ("Random", "Bernoulli", "Multinomial")
 
 
@@ -91,10 +104,13 @@ def standard_cases() -> list[Case]:
     cases = []
     for case in collected:
         graph, (given, wanted) = case.model.graph, case.data_sets[0]
-        plain = all(isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "biuf" and x.dtype.isbuiltin == 1 for x in (*given, *wanted))
+        plain = all(
+            isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "biuf" and x.dtype.isbuiltin == 1
+            for x in (*given, *wanted)
+        )
         if len(graph.node) != 1 or graph.node[0].domain or not plain or not (opset := _usual_opset(case.model)):
             continue
-        node, inputs, fixed = graph.node[0], {}, {}
+        node, inputs, fixed = graph.node[0], Arrays(), Arrays()
         schema = onnx.defs.get_schema(node.op_type, opset)
         for port, array in zip(graph.input, map(np.asarray, given)):
             position = list(node.input).index(port.name) if port.name in node.input else 0
@@ -177,10 +193,16 @@ def probes() -> Iterator[Case]:
             for padding in ("zeros", "border", "reflection"):
                 volume, grid = real(1, 2, *[5] * rank), 1.3 * real(1, *[4] * rank, rank)
                 if mode != "cubic" or padding == "zeros":  # the reference's cubic border is not PyTorch's
-                    yield probe("GridSample", volume, grid, live=2, mode=mode, padding_mode=padding, align_corners=rank - 2)
+                    yield probe(
+                        "GridSample", volume, grid, live=2, mode=mode, padding_mode=padding, align_corners=rank - 2
+                    )
     for mode in ("nearest", "linear", "cubic"):
         for transform in ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"):
-            options = {"mode": mode, "coordinate_transformation_mode": transform, "nearest_mode": "floor"}
+            options: dict[str, Any] = {
+                "mode": mode,
+                "coordinate_transformation_mode": transform,
+                "nearest_mode": "floor",
+            }
             yield probe("Resize", real(1, 2, 5, 6), None, None, [1, 2, 8, 9], **options)
     for count in (3840, 3841):
         yield probe("TopK", rng.permutation(4000).astype(np.float32), [count], outputs=2)
@@ -215,7 +237,11 @@ def probes() -> Iterator[Case]:
     yield probe("Equal", real(5), real(5), live=2)
     yield probe("NonZero", real(2, 5) > 0)
     kinds = ("float32", *OTHER_TYPES, "int8", "int16")
-    for source, to in [("float32", kind) for kind in kinds] + [(kind, "float32") for kind in kinds[1:]] + [("uint8", "int32"), ("int32", "uint8")]:
+    for source, to in (
+        [("float32", kind) for kind in kinds]
+        + [(kind, "float32") for kind in kinds[1:]]
+        + [("uint8", "int32"), ("int32", "uint8")]
+    ):
         yield probe("Cast", np.arange(4).astype(source), to=helper.np_dtype_to_tensor_dtype(np.dtype(to)))
     uint8, float32 = onnx.TensorProto.UINT8, onnx.TensorProto.FLOAT
     through = [helper.make_node("Cast", ["x"], ["u"], to=uint8), helper.make_node("Cast", ["u"], ["y"], to=float32)]
@@ -223,9 +249,18 @@ def probes() -> Iterator[Case]:
         case = make(f"probe_uint8_inside_{subject}", through, 20, {"x": real(5) * 9 + 10}, {})
         case.subject = subject
         yield case
-    pair = [helper.make_node("QuantizeLinear", ["x", "s", "z"], ["q"]), helper.make_node("DequantizeLinear", ["q", "s", "z"], ["y"])]
+    pair = [
+        helper.make_node("QuantizeLinear", ["x", "s", "z"], ["q"]),
+        helper.make_node("DequantizeLinear", ["q", "s", "z"], ["y"]),
+    ]
     for subject in (0, 1):
-        case = make(f"probe_quantised_{subject}", pair, 20, {"x": real(2, 5)}, {"s": np.array(0.01, np.float32), "z": np.array(0, np.int8)})
+        case = make(
+            f"probe_quantised_{subject}",
+            pair,
+            20,
+            {"x": real(2, 5)},
+            {"s": np.array(0.01, np.float32), "z": np.array(0, np.int8)},
+        )
         case.subject = subject
         yield case
     yield from _control_flow(real(2, 3))
@@ -234,7 +269,9 @@ def probes() -> Iterator[Case]:
 def _with_lengths(op: str, x: np.ndarray, weights: tuple[np.ndarray, ...], options: dict[str, Any]) -> Case:
     """With a dynamic batch, as exported. The reference evaluator ignores lengths, so ONNX Runtime gives the answer."""
     node = helper.make_node(op, ["x", "w", "r", "b", "lengths"], ["y"], **options)
-    case = make(f"probe_{op}_lengths", [node], 20, {"x": x, "lengths": np.array([2, 4], np.int32)}, dict(zip("wrb", weights)))
+    case = make(
+        f"probe_{op}_lengths", [node], 20, {"x": x, "lengths": np.array([2, 4], np.int32)}, dict(zip("wrb", weights))
+    )
     for port, axis in zip((*case.proto.graph.input, *case.proto.graph.output), (1, 0, 2)):
         port.type.tensor_type.shape.dim[axis].dim_param = "batch"
     with files.temporary(case.load()[0]) as path:
@@ -259,7 +296,10 @@ def _control_flow(x: np.ndarray) -> Iterator[Case]:
     loop = helper.make_node("Loop", ["n", "c", "x"], ["y"], body=body)
     yield make("probe_Loop", [loop], 20, {"x": x}, {"n": np.array(3), "c": np.array(True)})
     for build, operands in (("SplitToSequence", ["x"]), ("SequenceConstruct", ["x", "x"])):
-        for read in (helper.make_node("SequenceAt", ["s", "i"], ["y"]), helper.make_node("ConcatFromSequence", ["s"], ["y"], axis=0)):
+        for read in (
+            helper.make_node("SequenceAt", ["s", "i"], ["y"]),
+            helper.make_node("ConcatFromSequence", ["s"], ["y"], axis=0),
+        ):
             for subject in (0, 1):
                 fixed = {"i": np.array(1)} if read.op_type == "SequenceAt" else {}
                 body = [helper.make_node(build, operands, ["s"]), read]

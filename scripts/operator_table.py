@@ -30,7 +30,10 @@ def cell(table: matrix.Matrix, op: str) -> str:
 
 def render() -> str:
     tables = [matrix.load(backend, version) for backend in MODULES for version in matrix.versions(backend)]
-    rows = [["operator", *(f"{t.backend} {t.version} ({t.entries[0].evidence})" for t in tables)], ["---"] * (len(tables) + 1)]
+    rows = [
+        ["operator", *(f"{t.backend} {t.version} ({t.entries[0].evidence})" for t in tables)],
+        ["---"] * (len(tables) + 1),
+    ]
     ops = sorted({entry.op for table in tables for entry in table.entries})
     rows += [[f"`{op}`", *(cell(table, op) for table in tables)] for op in ops]
     return HEAD + "".join(f"| {' | '.join(row)} |\n" for row in rows)

@@ -19,9 +19,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 import enginesmith
+import numpy as np
 from enginesmith import workers
 from enginesmith.backends import onnxruntime
 from enginesmith.config.schema import Config
@@ -42,7 +41,9 @@ def families() -> dict[str, list[str]]:
         found[f"timm/{module}"] = [f"timm:{name}" for name in timm.list_models(module=module)]
     for package in (models, models.segmentation, models.optical_flow):
         for name in models.list_models(module=package):
-            found[f"torchvision/{models.get_model_builder(name).__module__.rpartition('.')[2]}"].append(f"torchvision:{name}")
+            found[f"torchvision/{models.get_model_builder(name).__module__.rpartition('.')[2]}"].append(
+                f"torchvision:{name}"
+            )
     return {family: members for family, members in found.items() if members}
 
 
@@ -71,9 +72,15 @@ def recheck(config: Config, out: Path) -> dict[str, float]:
     inputs = generate(report.signature, {"batch": 2}, np.random.default_rng(99))
     want = subject.run(inputs)
     for target in (target for target in report.targets if target.status != "failed"):
-        run: Any = enginesmith.load(out, target.name) if target.status == "verified" else onnxruntime.open_graph(out / str(target.graph))
+        run: Any = (
+            enginesmith.load(out, target.name)
+            if target.status == "verified"
+            else onnxruntime.open_graph(out / str(target.graph))
+        )
         got = run(inputs)
-        errors[target.backend] = max(largest_error(got[name], want[name]) / (target.parity.outputs[name].limit or 1) for name in want)
+        errors[target.backend] = max(
+            largest_error(got[name], want[name]) / (target.parity.outputs[name].limit or 1) for name in want
+        )
     return errors
 
 
@@ -83,27 +90,47 @@ def matrix_misses(out: Path, found: list[Any]) -> list[str]:
     from enginesmith.stages import lowering
 
     subjects = [(Target.model_validate({"backend": backend}), None) for backend in BACKENDS]
-    alone = {(f.backend, f.node) for group in lowering.check(out / "bundle/model.onnx", subjects, True, trials=False) for f in group}
-    return sorted({f"{finding.backend} {finding.op}" for finding in found if (finding.backend, finding.node) not in alone})
+    alone = {
+        (f.backend, f.node)
+        for group in lowering.check(out / "bundle/model.onnx", subjects, True, trials=False)
+        for f in group
+    }
+    return sorted(
+        {f"{finding.backend} {finding.op}" for finding in found if (finding.backend, finding.node) not in alone}
+    )
 
 
 def try_family(members: list[str], work: Path, pool: workers.Pool) -> dict[str, Any]:
     start, source = time.monotonic(), workers.forked(lambda: smallest(members))
-    settings = {"model": {"source": source, "pretrained": False}, "dims": {"batch": {"min": 1, "max": 3}}, "benchmark": False}
+    settings = {
+        "model": {"source": source, "pretrained": False},
+        "dims": {"batch": {"min": 1, "max": 3}},
+        "benchmark": False,
+    }
     config = Config.model_validate(settings | {"targets": [{"backend": backend} for backend in BACKENDS]})
     scratch = work / f"scratch-{os.getpid()}"
     os.environ["ENGINESMITH_CACHE"] = str(scratch / "cache")
     try:
         report = deploy.deploy(config, scratch / "out", pool=pool).report
-        row: dict[str, Any] = {"source": source, "route": report.route, "reason": report.reason, "wrong": [], "missed": []}
+        row: dict[str, Any] = {
+            "source": source,
+            "route": report.route,
+            "reason": report.reason,
+            "wrong": [],
+            "missed": [],
+        }
         if report.route:
-            excess, row["missed"] = workers.forked(lambda: (recheck(config, scratch / "out"), matrix_misses(scratch / "out", report.findings)))
+            excess, row["missed"] = workers.forked(
+                lambda: (recheck(config, scratch / "out"), matrix_misses(scratch / "out", report.findings))
+            )
             row["wrong"] = [backend for backend, ratio in excess.items() if ratio > 1]
         if report.reason:
             shutil.copyfile(scratch / "out/deploy.log", work / f"{source.partition(':')[2]}.log")
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
-    row["errors"] = {target.backend: None if target.status == "failed" else target.parity.error for target in report.targets}
+    row["errors"] = {
+        target.backend: None if target.status == "failed" else target.parity.error for target in report.targets
+    }
     row["changes"] = sorted({repair.name for repair in report.repairs} | {finding.op for finding in report.findings})
     return row | {"seconds": round(time.monotonic() - start)}
 
@@ -112,15 +139,20 @@ def table(rows: list[dict[str, Any]], seed: int) -> str:
     counts = [sum(bool(row[key]) for row in rows) for key in ("reason", "wrong", "missed")]
     lines = [
         "# Model sweep\n",
-        f"`python scripts/sweep.py --families {len(rows)} --seed {seed} --table` draws families of timm and torchvision and",
-        "deploys the smallest model of each: random weights, batch 1 to 3, FP32. Each engine is then compared with a new",
+        f"`python scripts/sweep.py --families {len(rows)} --seed {seed} "
+        "--table` draws families of timm and torchvision and",
+        "deploys the smallest model of each: random weights, batch 1 to 3, "
+        "FP32. Each engine is then compared with a new",
         "copy of the model on a fresh input. For TensorRT-RTX the engine is built and its graph is what runs.\n",
-        f"**{len(rows)} families: {counts[0]} failed, {counts[1]} wrong.** Gaps that the matrix alone missed: {counts[2]}.\n",
+        f"**{len(rows)} families: {counts[0]} failed, {counts[1]} wrong.** "
+        f"Gaps that the matrix alone missed: {counts[2]}.\n",
         f"| model | route | {' | '.join(f'error, {backend}' for backend in BACKENDS)} | repairs and rewrites |",
         "|---|---|---|---|---|---|",
     ]
     for row in sorted(rows, key=lambda row: row["source"]):
-        errors = ("**failed**" if row["errors"][backend] is None else f"{row['errors'][backend]:.0e}" for backend in BACKENDS)
+        errors = (
+            "**failed**" if row["errors"][backend] is None else f"{row['errors'][backend]:.0e}" for backend in BACKENDS
+        )
         lines.append(f"| `{row['source']}` | {row['route']} | {' | '.join(errors)} | {', '.join(row['changes'])} |")
     return "\n".join(lines) + "\n"
 
@@ -148,7 +180,11 @@ def main() -> None:
                 row = {"family": family} | try_family(known[family], args.work.absolute(), pool)
                 with results.open("a") as sink:
                     print(json.dumps(row), file=sink)
-                print(f"{row['source']:50} {row['seconds']:4} s  {row['reason'] or row['wrong'] or row['missed'] or 'ok'}", flush=True)
+                print(
+                    f"{row['source']:50} {row['seconds']:4} s  "
+                    f"{row['reason'] or row['wrong'] or row['missed'] or 'ok'}",
+                    flush=True,
+                )
     if args.table:
         PAGE.write_text(table([done()[family] for family in drawn], args.seed), encoding="utf-8")
 

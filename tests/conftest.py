@@ -4,9 +4,8 @@ import os
 import textwrap
 from pathlib import Path
 
+import enginesmith
 import pytest
-
-import enginesmith  # noqa: F401  (switches telemetry off before any vendor's library loads)
 
 SHARED_IMAGES = Path(__file__).parents[2] / "shared/images"
 CPU_AND_RTX = ("onnxruntime", "openvino", "tensorrt-rtx")
@@ -61,7 +60,10 @@ class Project:
             "targets": [{"backend": backend, "precision": precision} for backend in backends],
             "benchmark": False,
         }
-        return self.write("config.yaml", yaml.safe_dump({k: v for k, v in (settings | keys).items() if v is not None}, sort_keys=False))
+        return self.write(
+            "config.yaml",
+            yaml.safe_dump({k: v for k, v in (settings | keys).items() if v is not None}, sort_keys=False),
+        )
 
     def deploy(self, *args, only=(), force=False, **keys):
         from enginesmith.config.reading import read_config
@@ -90,25 +92,34 @@ class Project:
     def assert_faithful(self, report, tolerance=1e-4, **call_args):
         """Every engine, or the graph of one that cannot run here, matches PyTorch on inputs that no stage saw."""
         import numpy as np
-
         from enginesmith.data.samples import generate
         from enginesmith.graphs import files
         from enginesmith.precision.simulation import open_model
 
-        assert report.status == "passed", "\n".join(f"{t.name}: {t.reason}" for t in report.targets) + f"\n{report.reason}"
+        assert report.status == "passed", (
+            "\n".join(f"{t.name}: {t.reason}" for t in report.targets) + f"\n{report.reason}"
+        )
         rng = np.random.default_rng(77)
         for index in (0, -2, -1):
-            inputs = generate(report.signature, {n: dim.sizes[max(index, -len(dim.sizes))] for n, dim in report.dims.items()}, rng)
+            inputs = generate(
+                report.signature, {n: dim.sizes[max(index, -len(dim.sizes))] for n, dim in report.dims.items()}, rng
+            )
             wanted = self.eager(inputs, **call_args)
             for target in report.targets:
                 verified = target.status == "verified"
-                run = enginesmith.load(self.out, target.name) if verified else open_model(files.load(self.out / target.graph))
+                run = (
+                    enginesmith.load(self.out, target.name)
+                    if verified
+                    else open_model(files.load(self.out / target.graph))
+                )
                 got = run(inputs)
                 assert len(wanted) == len(report.outputs)
                 for spec, want in zip(report.outputs, wanted):
                     assert got[spec.name].shape == want.shape
                     allowed = tolerance * np.abs(want).max(initial=0) + 1e-6 if want.dtype.kind == "f" else 0
-                    np.testing.assert_allclose(got[spec.name], want, atol=allowed, rtol=0, err_msg=f"{target.name} {spec.name}")
+                    np.testing.assert_allclose(
+                        got[spec.name], want, atol=allowed, rtol=0, err_msg=f"{target.name} {spec.name}"
+                    )
 
 
 @pytest.fixture

@@ -19,7 +19,14 @@ import tensorrt_rtx
 from cuda.bindings import driver as real_driver
 
 POISON = 0xFF  # NaN as a float, -1 as an integer
-TYPES = {"FLOAT": np.float32, "HALF": np.float16, "BF16": ml_dtypes.bfloat16, "BOOL": np.bool_, "INT64": np.int64, "INT32": np.int32}
+TYPES = {
+    "FLOAT": np.float32,
+    "HALF": np.float16,
+    "BF16": ml_dtypes.bfloat16,
+    "BOOL": np.bool_,
+    "INT64": np.int64,
+    "INT32": np.int32,
+}
 
 
 class Fault(Exception):
@@ -115,7 +122,15 @@ class Gpus:
         self.log += ["CUDA context"] if change < 0 else []
 
     def leaks(self):
-        return [*self.memory, *self.pinned, *self.streams, *self.events, *self.graphs, *[0] * self.retained, *self.stack]
+        return [
+            *self.memory,
+            *self.pinned,
+            *self.streams,
+            *self.events,
+            *self.graphs,
+            *[0] * self.retained,
+            *self.stack,
+        ]
 
 
 def driver_module(gpus):
@@ -159,13 +174,17 @@ def driver_module(gpus):
         "cuStreamBeginCapture": lambda stream, mode: setattr(gpus, "capturing", len(gpus.streams[stream])),
         "cuStreamEndCapture": end_capture,
         "cuGraphInstantiate": lambda graph, flags: gpus.new(gpus.graphs, gpus.graphs[graph]),
-        "cuGraphLaunch": lambda graph, stream: gpus.log.append("graph launch") or gpus.streams[stream].extend(gpus.graphs[graph]),
+        "cuGraphLaunch": lambda graph, stream: (
+            gpus.log.append("graph launch") or gpus.streams[stream].extend(gpus.graphs[graph])
+        ),
         "cuGraphDestroy": drop(gpus.graphs),
         "cuGraphExecDestroy": drop(gpus.graphs),
     }
 
     def with_status(name, function):
-        signature = getattr(real_driver, name).__doc__.splitlines()[0]  # the real function exists, with as many arguments
+        signature = getattr(real_driver, name).__doc__.splitlines()[
+            0
+        ]  # the real function exists, with as many arguments
 
         def call(*args):
             assert len(args) == (0 if "()" in signature else signature.count(",") + 1), signature
@@ -177,7 +196,10 @@ def driver_module(gpus):
 
         return call
 
-    enums = {name: getattr(real_driver, name) for name in ("CUresult", "CUdevice_attribute", "CUstream_flags", "CUstreamCaptureMode")}
+    enums = {
+        name: getattr(real_driver, name)
+        for name in ("CUresult", "CUdevice_attribute", "CUstream_flags", "CUstreamCaptureMode")
+    }
     return types.SimpleNamespace(**enums, **{name: with_status(name, function) for name, function in calls.items()})
 
 
@@ -223,7 +245,9 @@ def pycuda_module(gpus):
         def __init__(self, index):
             self.name, self.compute_capability = lambda: gpus.cards[index][0], lambda: gpus.cards[index][1]
             self.pci_bus_id = lambda: f"0000:0{index}:00.0"
-            context = types.SimpleNamespace(push=lambda: gpus.stack.append(index), pop=lambda: gpus.stack.pop(), detach=lambda: gpus.retain(-1))
+            context = types.SimpleNamespace(
+                push=lambda: gpus.stack.append(index), pop=lambda: gpus.stack.pop(), detach=lambda: gpus.retain(-1)
+            )
             self.retain_primary_context = lambda: gpus.retain(1) or context
 
     return types.SimpleNamespace(
@@ -234,8 +258,12 @@ def pycuda_module(gpus):
         Event=Event,
         mem_alloc=lambda size: Allocation(gpus.allocate(size)),
         pagelocked_empty=lambda size, dtype: np.asarray(Pinned(size)),
-        memcpy_htod_async=lambda pointer, array, stream: gpus.copy(stream.handle, pointer, array.ctypes.data, array.nbytes, True),
-        memcpy_dtoh_async=lambda array, pointer, stream: gpus.copy(stream.handle, pointer, array.ctypes.data, array.nbytes, False),
+        memcpy_htod_async=lambda pointer, array, stream: gpus.copy(
+            stream.handle, pointer, array.ctypes.data, array.nbytes, True
+        ),
+        memcpy_dtoh_async=lambda array, pointer, stream: gpus.copy(
+            stream.handle, pointer, array.ctypes.data, array.nbytes, False
+        ),
     )
 
 
@@ -248,7 +276,9 @@ class Plan:
         kinds = {1: "FLOAT", 10: "HALF", 16: "BF16", 9: "BOOL", 7: "INT64", 6: "INT32"}
         ports = [*model.graph.input, *model.graph.output]
         self.kinds = {port.name: kinds[port.type.tensor_type.elem_type] for port in ports}
-        self.shapes = {port.name: [d.dim_param or d.dim_value for d in port.type.tensor_type.shape.dim] for port in ports}
+        self.shapes = {
+            port.name: [d.dim_param or d.dim_value for d in port.type.tensor_type.shape.dim] for port in ports
+        }
         self.inputs = [port.name for port in model.graph.input]
         self.order = sorted(self.kinds, reverse=True)
         self.order = self.order[1::2] + self.order[::2]
@@ -290,7 +320,9 @@ class ICudaEngine:
 
     def get_tensor_profile_shape(self, name, profile):
         dims = self._plan.profiles[profile]
-        return [tuple(dims[size][end] if size in dims else size for size in self._plan.shapes[name]) for end in range(3)]
+        return [
+            tuple(dims[size][end] if size in dims else size for size in self._plan.shapes[name]) for end in range(3)
+        ]
 
     def create_execution_context(self):
         return IExecutionContext(self)
@@ -328,7 +360,9 @@ class IExecutionContext:
         return [name for name in self._plan.inputs if name not in self._shapes]
 
     def get_tensor_shape(self, name):
-        sizes = {key: size for given, shape in self._shapes.items() for key, size in zip(self._plan.shapes[given], shape)}
+        sizes = {
+            key: size for given, shape in self._shapes.items() for key, size in zip(self._plan.shapes[given], shape)
+        }
         return tuple(sizes.get(size, -1) if isinstance(size, str) else size for size in self._plan.shapes[name])
 
     def set_tensor_address(self, name, address):

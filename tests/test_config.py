@@ -3,11 +3,12 @@ import sys
 from pathlib import Path
 
 import pytest
-
 from enginesmith.config.reading import read_config
 from enginesmith.errors import ConfigError
 
-CONFIGS = sorted(set((Path(__file__).parents[1] / "configs").glob("*.yaml")) - {Path(__file__).parents[1] / "configs/nightly.yaml"})
+CONFIGS = sorted(
+    set((Path(__file__).parents[1] / "configs").glob("*.yaml")) - {Path(__file__).parents[1] / "configs/nightly.yaml"}
+)
 HEAD = "model:\n  source: timm:resnet18\n"
 
 
@@ -23,7 +24,10 @@ def read(tmp_path):
 def test_defaults(read):
     config = read(HEAD)
     assert config.name == "net" and config.benchmark and config.accuracy.max_drop == 0.01
-    assert [(target.name, target.optional) for target in config.targets] == [("openvino-fp32", False), ("tensorrt-fp16", True)]
+    assert [(target.name, target.optional) for target in config.targets] == [
+        ("openvino-fp32", False),
+        ("tensorrt-fp16", True),
+    ]
 
 
 @pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.stem)
@@ -39,7 +43,10 @@ def test_shipped_configs_are_valid(path, monkeypatch, tmp_path):
         ("targts: []", r"net.yaml:3: targts: unknown key; did you mean 'targets'\?"),
         ("targets:\n  - backend: openvino\n    precison: int8", r"net.yaml:5: targets\[0\].precison: .*'precision'"),
         ("targets:\n  - {backend: tensorrrt}", r"net.yaml:4: targets\[0\].backend: .*'tensorrt'"),
-        ("targets:\n  - backend: tensorrt\n    options:\n      workspac: 1GiB", r"net.yaml:6: .*options.workspac: .*'workspace'"),
+        (
+            "targets:\n  - backend: tensorrt\n    options:\n      workspac: 1GiB",
+            r"net.yaml:6: .*options.workspac: .*'workspace'",
+        ),
         ("targets:\n  - {backend: openvino, options: {workspace: 1GiB}}", r"net.yaml:4: .*unknown key"),
         ("targets:\n  - {backend: openvino, device: cuda}", r"net.yaml:4: .*cpu or gpu or npu"),
         ("targets:\n  - {backend: openvino}\n  - {backend: OpenVINO}", r"net.yaml:5: .*second target"),
@@ -49,14 +56,24 @@ def test_shipped_configs_are_valid(path, monkeypatch, tmp_path):
         ("name: a\nname: b", r"net.yaml:4: duplicate key 'name'"),
         ("dims:\n  batch: {min: 4, opt: 2, max: 8}", r"net.yaml:4: dims.batch: needs min <= opt <= max"),
         ("dims:\n  batch: {min: 1, max: many}", r"net.yaml:4: dims.batch.max: must be a valid integer"),
-        ("inputs:\n  x: {shape: [bach, 3]}\ndims:\n  batch: {min: 1, max: 2}", r"net.yaml:4: inputs.x.shape: .*'batch'"),
+        (
+            "inputs:\n  x: {shape: [bach, 3]}\ndims:\n  batch: {min: 1, max: 2}",
+            r"net.yaml:4: inputs.x.shape: .*'batch'",
+        ),
         ("inputs:\n  x: {shape: [100000, 100000]}", r"net.yaml:4: .*limit of 2 GiB"),
-        ("dims: {batch: {min: 1, max: 4}}\ntargets:\n  - {backend: openvino, dims: {batch: {min: 1, max: 8}}}", r":5: .*only narrow"),
+        (
+            "dims: {batch: {min: 1, max: 4}}\ntargets:\n  - {backend: openvino, dims: {batch: {min: 1, max: 8}}}",
+            r":5: .*only narrow",
+        ),
         ("data:\n  calibration: {images: nowhere}", r"net.yaml:4: data.calibration.images: .*does not exist"),
         ("name: ${ENGINESMITH_NOT_SET}", r"net.yaml:3: .*ENGINESMITH_NOT_SET is not set"),
         ("export:\n\topset: 20", r"net.yaml:4: .*tab"),
         ("name: " + "[" * 5000, "limit of 32 levels"),
-        ("a: &a [1, 1, 1, 1, 1, 1, 1, 1]\n" + "".join(f"{b}: &{b} [{f'*{a}, ' * 9}]\n" for a, b in zip("abcdefgh", "bcdefghi")), "limit of 50000 values"),
+        (
+            "a: &a [1, 1, 1, 1, 1, 1, 1, 1]\n"
+            + "".join(f"{b}: &{b} [{f'*{a}, ' * 9}]\n" for a, b in zip("abcdefgh", "bcdefghi")),
+            "limit of 50000 values",
+        ),
         ("#" * (1 << 20), "limit of 1 MiB"),
     ],
     ids=lambda value: value[:24],
@@ -68,18 +85,32 @@ def test_errors_give_the_line_the_key_and_the_way_out(read, text, message):
 
 def test_a_file_as_windows_saves_it_reads_like_a_clean_one(read):
     clean = HEAD + "accuracy: {max_drop: 0.001}\ntargets:\n  - {backend: openvino, precision: fp16}\n"
-    typed = "\ufeffModel:\n  Source: timm:resnet18\n\naccuracy: {max_drop: 1e-3}\ntargets:\n  - {backend: OpenVINO, precision: FP16}\n"
+    typed = (
+        "\ufeffModel:\n  Source: timm:resnet18\n\naccuracy: {max_drop: "
+        "1e-3}\ntargets:\n  - {backend: OpenVINO, precision: FP16}\n"
+    )
     assert read(typed.replace("\n", "\r\n")) == read(typed.encode("utf-16-le")) == read(clean)
 
 
 def test_variables_paths_and_overrides(read, monkeypatch, tmp_path):
     monkeypatch.setenv("LARGEST", "16")
     text = HEAD + "  checkpoint: ${WEIGHTS:-w.pth}\nstand_ins: true\ndims:\n  batch:\n    min: 1\n    max: ${LARGEST}\n"
-    text += "targets:\n  - {backend: tensorrt-rtx, device: 'cuda:1', options: {workspace: 4GiB, compute_capabilities: [8.6, sm120]}}\n"
+    text += (
+        "targets:\n  - {backend: tensorrt-rtx, device: 'cuda:1', options: "
+        "{workspace: 4GiB, compute_capabilities: [8.6, sm120]}}\n"
+    )
     config = read(text, "targets.0.precision=fp16", "benchmark=false", "dims.batch.opt=[1, 8]")
     (target,) = config.targets
-    assert (config.model.checkpoint, config.dims["batch"].max, config.dims["batch"].opt) == (tmp_path / "w.pth", 16, [1, 8])
-    assert (target.name, target.options.workspace, target.options.compute_capabilities) == ("tensorrt-rtx-cuda1-fp16", 4 << 30, ["SM86", "SM120"])
+    assert (config.model.checkpoint, config.dims["batch"].max, config.dims["batch"].opt) == (
+        tmp_path / "w.pth",
+        16,
+        [1, 8],
+    )
+    assert (target.name, target.options.workspace, target.options.compute_capabilities) == (
+        "tensorrt-rtx-cuda1-fp16",
+        4 << 30,
+        ["SM86", "SM120"],
+    )
     assert config.benchmark is None
     with pytest.raises(ConfigError, match=r"--set export.opst: .*'opset'"):
         read(HEAD, "export.opst=3")

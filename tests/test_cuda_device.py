@@ -5,7 +5,6 @@ import sys
 
 import numpy as np
 import pytest
-
 from enginesmith import cuda
 from enginesmith.cuda.buffers import Buffer
 
@@ -68,7 +67,12 @@ def test_the_cuda_package_imports_nothing_but_numpy():
 
 @pytest.mark.parametrize(
     ("card", "wanted", "matches"),
-    [("NVIDIA A100-SXM4-80GB", "a100", True), ("NVIDIA A100-SXM4-80GB", "A10", False), ("NVIDIA L40S", "L4", False), ("NVIDIA GeForce RTX 4090", "RTX4090", True)],
+    [
+        ("NVIDIA A100-SXM4-80GB", "a100", True),
+        ("NVIDIA A100-SXM4-80GB", "A10", False),
+        ("NVIDIA L40S", "L4", False),
+        ("NVIDIA GeForce RTX 4090", "RTX4090", True),
+    ],
 )
 def test_card_types_match_by_whole_words(card, wanted, matches):
     assert cuda.is_of_type(card, wanted) is matches

@@ -3,13 +3,12 @@
 import numpy as np
 import pytest
 import torch
-from PIL import Image
-from torchvision import transforms
-
 from enginesmith.config.schema import DataSet, Preprocess
 from enginesmith.data import datasets, images, labels
 from enginesmith.errors import EnginesmithError
 from enginesmith.records import Signature, TensorSpec
+from PIL import Image
+from torchvision import transforms
 
 KEYS = ["a.jpg", "cats/B.PNG"]
 
@@ -42,9 +41,15 @@ def test_photographs_of_every_kind_are_found_and_come_out_upright_in_rgb(tmp_pat
 @pytest.mark.parametrize("size", [(37, 21), (20, 45)])
 def test_preprocessing_is_torchvisions(size):
     recipe = Preprocess(resize=16, crop=13, interpolation="bicubic", mean=[0.4, 0.5, 0.6], std=[0.2, 0.3, 0.4])
-    steps = [transforms.Resize(16, transforms.InterpolationMode.BICUBIC), transforms.CenterCrop(13), transforms.ToTensor()]
+    steps = [
+        transforms.Resize(16, transforms.InterpolationMode.BICUBIC),
+        transforms.CenterCrop(13),
+        transforms.ToTensor(),
+    ]
     want = transforms.Compose([*steps, transforms.Normalize(recipe.mean, recipe.std)])(photograph(*size))
-    np.testing.assert_allclose(images.convert(recipe, [photograph(*size)], signature(x=["batch", 3, 13, 13]))["x"][0], want, atol=1e-5)
+    np.testing.assert_allclose(
+        images.convert(recipe, [photograph(*size)], signature(x=["batch", 3, 13, 13]))["x"][0], want, atol=1e-5
+    )
 
 
 @pytest.mark.parametrize(
@@ -86,8 +91,16 @@ def test_class_folders_count_by_number_or_by_order():
 def test_npz_files_and_factories_give_the_same_samples(tmp_path):
     x, mask = np.arange(12.0).reshape(4, 3), np.ones((4, 2))
     np.savez_compressed(tmp_path / "set.npz", x=x, mask=mask, labels=np.arange(4))
-    torch.save([({"x": torch.tensor(x[:3]), "mask": torch.tensor(mask[:3])}, torch.arange(3)), ({"x": torch.tensor(x[3]), "mask": torch.tensor(mask[3])}, 3)], tmp_path / "set.pt")
-    (tmp_path / "loader.py").write_text(f"import torch\ndef batches():\n    yield from torch.load({str(tmp_path / 'set.pt')!r})\n")
+    torch.save(
+        [
+            ({"x": torch.tensor(x[:3]), "mask": torch.tensor(mask[:3])}, torch.arange(3)),
+            ({"x": torch.tensor(x[3]), "mask": torch.tensor(mask[3])}, 3),
+        ],
+        tmp_path / "set.pt",
+    )
+    (tmp_path / "loader.py").write_text(
+        f"import torch\ndef batches():\n    yield from torch.load({str(tmp_path / 'set.pt')!r})\n"
+    )
     for dataset in (DataSet(npz=tmp_path / "set.npz"), DataSet(factory=f"{tmp_path}/loader.py:batches")):
         items = list(datasets.items(dataset, signature(x=["batch", 3], mask=["batch", 2])))
         np.testing.assert_array_equal(np.concatenate([item.content["x"] for item in items]), x)
@@ -99,7 +112,13 @@ def test_the_data_stage_reports_its_preprocessing_and_warns(project):
     for index in range(12):
         (folder := project.folder / "photos" / ("cat", "dog")[index % 2]).mkdir(parents=True, exist_ok=True)
         photograph(seed=index).save(folder / f"{index}.png")
-    data = {"calibration": {"images": "photos"}, "evaluation": {"images": "photos"}, "preprocess": {"resize": 8, "mean": 0.5, "std": 0.25}}
-    report = project.deploy(precision="int8", inputs={"input": {"shape": ["batch", 3, 8, 8], "range": [0, 1]}}, data=data)
+    data = {
+        "calibration": {"images": "photos"},
+        "evaluation": {"images": "photos"},
+        "preprocess": {"resize": 8, "mean": 0.5, "std": 0.25},
+    }
+    report = project.deploy(
+        precision="int8", inputs={"input": {"shape": ["batch", 3, 8, 8], "range": [0, 1]}}, data=data
+    )
     assert (report.preprocess["std"], report.targets[0].accuracy.samples) == ([0.25], 12)
     assert "12 evaluation samples are also" in report.warnings[0] and "outside its range" in report.warnings[1]

@@ -3,7 +3,10 @@
 import pytest
 from conftest import CPU_AND_RTX
 
-SEQUENCE = {"inputs": {"x": {"shape": ["batch", "time", 6]}}, "dims": {"batch": {"min": 1, "opt": 2, "max": 4}, "time": {"min": 1, "opt": 4, "max": 13}}}
+SEQUENCE = {
+    "inputs": {"x": {"shape": ["batch", "time", 6]}},
+    "dims": {"batch": {"min": 1, "opt": 2, "max": 4}, "time": {"min": 1, "opt": 4, "max": 13}},
+}
 
 
 def repairs(report):
@@ -32,7 +35,12 @@ def test_reversible_blocks_checkpointing_and_writes_through_data(project):
                 return checkpoint(self.layer, reverse([self.layer], [self.gain], x, y), use_reentrant=True)  # again
     """)
     project.assert_faithful(report := project.deploy())
-    expected = {(".data", "# write"), ("autograd function", "# first"), ("data_ptr", "# address"), ("activation checkpoint", "# again")}
+    expected = {
+        (".data", "# write"),
+        ("autograd function", "# first"),
+        ("data_ptr", "# address"),
+        ("activation checkpoint", "# again"),
+    }
     assert {(name, project.line(marker)) for name, marker in expected} <= repairs(report)
 
 
@@ -60,7 +68,9 @@ def test_caches_and_frozen_sizes(project):
     """)
     project.assert_faithful(report := project.deploy(**SEQUENCE))
     assert report.route == "repaired"
-    assert {("dynamic size", project.line("# sizes")), ("legacy constructor", project.line("# legacy"))} <= repairs(report)
+    assert {("dynamic size", project.line("# sizes")), ("legacy constructor", project.line("# legacy"))} <= repairs(
+        report
+    )
     assert "cache" in {repair.name for repair in report.repairs}
 
 
@@ -71,7 +81,8 @@ def test_recurrent_layers_of_any_length_packed_or_not(project):
         class Model(nn.Module):
             def __init__(self):
                 super().__init__()
-                self.gru, self.rnn = nn.GRU(6, 3, 2, batch_first=True, bidirectional=True), nn.RNN(6, 4, batch_first=True)
+                self.gru = nn.GRU(6, 3, 2, batch_first=True, bidirectional=True)
+                self.rnn = nn.RNN(6, 4, batch_first=True)
                 self.lstm = nn.LSTM(6, 2, batch_first=True, bidirectional=True)
             def forward(self, x):
                 y, h = self.gru(x)
@@ -111,7 +122,10 @@ def test_nested_outputs_are_named_selected_and_renamed(project):
             def forward(self, x, unused, scale=1.0):
                 return Result(x * scale, None, {"x": x, "parts": [x.sum(1), None, x.argmax(1)]})
     """)
-    keys = {"inputs": {"x": {"shape": ["batch", 6]}, "unused": {"shape": [2]}}, "model": {"source": "net.py:build", "call_args": {"scale": 3.0}}}
+    keys = {
+        "inputs": {"x": {"shape": ["batch", 6]}, "unused": {"shape": [2]}},
+        "model": {"source": "net.py:build", "call_args": {"scale": 3.0}},
+    }
     report = project.deploy(CPU_AND_RTX, **keys)
     assert report.status == "passed", report.reason
     assert [(s.name, s.dtype, s.shape) for s in report.outputs] == [
@@ -165,21 +179,25 @@ def test_operators_that_onnx_or_a_backend_lacks(project):
                 n, t, _ = x.shape
                 spectrum = torch.zeros(n, t, 4, dtype=torch.cfloat)
                 spectrum[..., :3] = (torch.fft.rfft(x) * self.filter)[..., :3]
-                cells, picked, mask = (x[..., 0] > 0).long(), x.clone(), x[..., 1] > 0
+                cells, picked, mask = (x > 0).long(), x.clone(), x[..., 1] > 0
                 picked[mask] = x[mask].softmax(-1) * 2
                 square = x[:, 0, :4].reshape(n, 2, 2) + 3 * torch.eye(2)
                 ids = (x * 1000).long()
                 return (
                     torch.fft.irfft(spectrum), spectrum.abs(), x.cumprod(1), x.cummax(1).values, x.median(1).values,
-                    x.new_zeros(n, 2, 6).scatter_reduce(1, cells[..., None].expand_as(x), x, "mean", include_self=False),
+                    x.new_zeros(n, 2, 6).scatter_reduce(1, cells, x, "mean", include_self=False),
                     picked, x[mask].sum(0), torch.cdist(x, x + 1, p=1), square.inverse(), square.det(),
-                    torch.bucketize(x, torch.tensor([-0.5, 0.1])), (ids ^ (ids >> 2)) | 5, F.adaptive_avg_pool1d(x.mT, 3),
-                    F.pad(x, (2, 1), mode="circular"), F.interpolate(x[:, None], (3, 4), mode="bilinear", antialias=True),
+                    torch.bucketize(x, torch.tensor([-0.5, 0.1])), (ids ^ (ids >> 2)) | 5,
+                    F.adaptive_avg_pool1d(x.mT, 3),
+                    F.pad(x, (2, 1), mode="circular"),
+                    F.interpolate(x[:, None], (3, 4), mode="bilinear", antialias=True),
                 )
     """)
     project.assert_faithful(report := project.deploy(CPU_AND_RTX, **SEQUENCE))
     assert {"complex numbers", "cumprod", "median", "cdist", "bucketize"} <= {repair.name for repair in report.repairs}
-    assert {"DFT", "NonZero", "Det", "Resize"} <= {finding.op for finding in report.findings if finding.resolution == "rewritten"}
+    assert {"DFT", "NonZero", "Det", "Resize"} <= {
+        finding.op for finding in report.findings if finding.resolution == "rewritten"
+    }
 
 
 def test_code_that_fixes_cuda(project):
@@ -224,7 +242,16 @@ def test_a_crash_in_one_route_does_not_end_the_run(project):
         ("x = x.flip(0) if x.shape[0] == 4 else x", "'batch' cannot be dynamic"),
         ("x = sum(x[i] * x[-1] for i in range(x.shape[0]))", "'batch' cannot be dynamic"),
     ],
-    ids=["torch random", "numpy generator", "list", "late counter", "scipy", "tolist", "one odd size", "loop over the batch"],
+    ids=[
+        "torch random",
+        "numpy generator",
+        "list",
+        "late counter",
+        "scipy",
+        "tolist",
+        "one odd size",
+        "loop over the batch",
+    ],
 )
 def test_what_no_graph_can_hold_is_refused_with_its_line(project, line, words):
     project.model(f"""
@@ -255,15 +282,23 @@ def test_a_noisy_model_widens_its_limit_up_to_the_cap_and_says_so(project):
 
 def test_repairs_are_undone():
     import torch
-
     from enginesmith.export import repairs
     from enginesmith.export.probe import Observed
     from enginesmith.export.repairs.session import Session
 
     def watched():
-        return torch.nn.LSTM.forward, torch.SymInt.__hash__, torch.SymBool.__bool__, torch.nn.Module.__setattr__, watched.__code__
+        return (
+            torch.nn.LSTM.forward,
+            torch.SymInt.__hash__,
+            torch.SymBool.__bool__,
+            torch.nn.Module.__setattr__,
+            watched.__code__,
+        )
 
-    before, session = watched(), Session(type("Subject", (), {"model": torch.nn.ReLU()}), Observed(files={__file__}), repairs.ALL)
+    before, session = (
+        watched(),
+        Session(type("Subject", (), {"model": torch.nn.ReLU()}), Observed(files={__file__}), repairs.ALL),
+    )
     during = []
     session.call(lambda x: during.append(watched()) or x, [torch.ones(1)])
     assert watched() == before and all(a is not b for a, b in zip(during[0], before))

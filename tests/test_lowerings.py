@@ -4,13 +4,12 @@ import math
 
 import pytest
 import torch
+from enginesmith.export.lowerings import TABLE, fourier, pooling
+from enginesmith.export.lowerings.splicing import Pair
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
 from torch.testing import assert_close
-
-from enginesmith.export.lowerings import TABLE, fourier, pooling
-from enginesmith.export.lowerings.splicing import Pair
 
 seeded = settings(max_examples=25, derandomize=True, deadline=None, database=None)
 size, axis, flag = st.integers(1, 19), st.integers(-2, 1), st.booleans()
@@ -73,10 +72,17 @@ def test_small_matrices(order):
 
 
 @seeded
-@given(st.sampled_from(["sum", "prod", "mean", "amax", "amin"]), st.lists(st.integers(0, 4), min_size=1, max_size=9), flag)
+@given(
+    st.sampled_from(["sum", "prod", "mean", "amax", "amin"]), st.lists(st.integers(0, 4), min_size=1, max_size=9), flag
+)
 def test_scatter_reduce(reduce, cells, include_self):
     x, source, index = normal(5, 3), normal(len(cells), 3), torch.tensor(cells)
-    assert_close(TABLE["index_reduce"](x, 0, index, source, reduce, include_self), x.index_reduce(0, index, source, reduce, include_self=include_self) if reduce != "sum" else x.scatter_reduce(0, index[:, None].expand(-1, 3), source, reduce, include_self=include_self))
+    assert_close(
+        TABLE["index_reduce"](x, 0, index, source, reduce, include_self),
+        x.index_reduce(0, index, source, reduce, include_self=include_self)
+        if reduce != "sum"
+        else x.scatter_reduce(0, index[:, None].expand(-1, 3), source, reduce, include_self=include_self),
+    )
 
 
 @seeded
@@ -101,7 +107,11 @@ def test_shifts_of_signed_integers(by):
 def test_fourier_transforms(name, rows, columns, norm):
     x = normal(2, rows, columns) if name.startswith("fft_r") else torch.view_as_complex(normal(2, rows, columns, 2))
     with pytest.MonkeyPatch.context() as patch:  # what ONNX's DFT node computes
-        patch.setattr(torch.onnx.ops, "symbolic", lambda _, inputs, **__: torch.view_as_real(torch.fft.fft(torch.view_as_complex(inputs[0]))))
+        patch.setattr(
+            torch.onnx.ops,
+            "symbolic",
+            lambda _, inputs, **__: torch.view_as_real(torch.fft.fft(torch.view_as_complex(inputs[0]))),
+        )
         got = fourier.TABLE[name](Pair(x.real, x.imag) if x.is_complex() else x, norm=norm)
     want = getattr(torch.fft, name.removeprefix("fft_"))(x, norm=norm)
     assert_close(torch.complex(got.real, got.imag) if isinstance(got, Pair) else got, want, atol=1e-4, rtol=1e-4)

@@ -11,19 +11,21 @@ import sys
 import time
 from pathlib import Path
 
+import enginesmith
 import numpy as np
 import onnx
 import psutil
 import pytest
 import torch
-
-import enginesmith
 from enginesmith import folders, storage
 from enginesmith.errors import ConfigError, EnginesmithError
 
 
 def save_scaler(project, factor):
-    text = f'<ir_version: 10, opset_import: ["" : 20]> g (float[batch,6] x) => (float[batch,6] y) <float k = {{{factor}}}> {{ y = Mul(x, k) }}'
+    text = (
+        '<ir_version: 10, opset_import: ["" : 20]> g (float[batch,6] x) => '
+        f"(float[batch,6] y) <float k = {{{factor}}}> {{ y = Mul(x, k) }}"
+    )
     onnx.save(onnx.parser.parse_model(text), project.folder / "net.onnx")
     return {"model": {"source": "net.onnx"}}
 
@@ -63,7 +65,12 @@ def test_a_change_rebuilds_just_what_depends_on_it(project):
     np.savez(project.folder / "c.npz", x=np.random.default_rng(1).uniform(-1, 1, (40, 6)))
     project.deploy(**keys)
     assert project.steps["data"] == "calibration data changed"
-    assert project.rebuilt() == {"data", "onnxruntime-int8: int8 graph", "onnxruntime-int8: verify", "openvino-fp32: verify"}
+    assert project.rebuilt() == {
+        "data",
+        "onnxruntime-int8: int8 graph",
+        "onnxruntime-int8: verify",
+        "openvino-fp32: verify",
+    }
 
     project.write("helper.py", "GAIN = 3.25")
     project.deploy(**keys)
@@ -141,7 +148,9 @@ def test_a_full_disk_leaves_the_last_output_whole(project, monkeypatch):
     project.deploy(**save_scaler(project, 2.0))
     before = snapshot(project.out)
     with monkeypatch.context() as patch, pytest.raises(EnginesmithError, match="No space left"):
-        patch.setattr(shutil, "copyfile", lambda *_: (_ for _ in ()).throw(OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))))
+        patch.setattr(
+            shutil, "copyfile", lambda *_: (_ for _ in ()).throw(OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)))
+        )
         project.deploy(**save_scaler(project, 3.0))
     assert snapshot(project.out) == before
 
@@ -167,10 +176,14 @@ def test_a_change_that_was_cut_short_is_finished_by_the_next_reader(project, mon
 def test_an_interrupted_run_changes_nothing_and_leaves_no_process(project, how, status):
     project.deploy(**save_scaler(project, 2.0))
     before = snapshot(project.out)
-    project.write("slow.py", "import pathlib, time\npathlib.Path(__file__).with_name('started').touch()\ntime.sleep(600)")
+    project.write(
+        "slow.py", "import pathlib, time\npathlib.Path(__file__).with_name('started').touch()\ntime.sleep(600)"
+    )
     config = project.config(rewrites=["slow.py:rule"], **save_scaler(project, 3.0))
     command = [Path(sys.executable).with_name("enginesmith"), "deploy", config, "--out", project.out]
-    process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    process = subprocess.Popen(
+        command, stderr=subprocess.PIPE, text=True, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    )
     while not (project.folder / "started").exists() and process.poll() is None:
         time.sleep(0.05)
     children = psutil.Process(process.pid).children(recursive=True)
@@ -184,7 +197,13 @@ def test_an_interrupted_run_changes_nothing_and_leaves_no_process(project, how, 
 
 
 def test_two_deploys_into_one_folder(project):
-    command = [Path(sys.executable).with_name("enginesmith"), "deploy", project.config(**save_scaler(project, 2.0)), "--out", project.out]
+    command = [
+        Path(sys.executable).with_name("enginesmith"),
+        "deploy",
+        project.config(**save_scaler(project, 2.0)),
+        "--out",
+        project.out,
+    ]
     assert [process.wait() for process in [subprocess.Popen(command) for _ in range(2)]] == [0, 0]
     assert factor_of(project.out) == 2
 

@@ -4,19 +4,18 @@ import os
 import subprocess
 import sys
 
+import enginesmith
 import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
 from conftest import CPU_AND_RTX, SHARED_IMAGES
-from onnx.reference import ReferenceEvaluator
-
-import enginesmith
 from enginesmith.config.schema import Accuracy
 from enginesmith.data.samples import Sample
 from enginesmith.measure.accuracy import Scores
 from enginesmith.measure.parity import Limits, RelativeL2, largest_error
 from enginesmith.precision import simulation
+from onnx.reference import ReferenceEvaluator
 
 CLASSIFIER = """
     class Model(nn.Module):
@@ -66,7 +65,9 @@ def test_errors_follow_the_contract():
 
 def test_top_1_gives_the_drop_with_its_interval_and_ignores_filler_rows():
     scores, right = Scores(Accuracy()), np.eye(4)[np.arange(104) % 4]
-    scores.add({"y": np.concatenate([right[:90], right[91:], right[:1]])}, Sample({}, {"y": right}, np.arange(100) % 4), 104)
+    scores.add(
+        {"y": np.concatenate([right[:90], right[91:], right[:1]])}, Sample({}, {"y": right}, np.arange(100) % 4), 104
+    )
     result = scores.result()
     assert (result.samples, result.reference, result.drop) == (100, 1, pytest.approx(0.1))
     assert result.drop_interval == pytest.approx((0.041, 0.159), abs=1e-3) and scores.can_decide()
@@ -90,10 +91,16 @@ def test_fp16_keeps_just_the_unsafe_regions_in_fp32(project):
                 weights = (y + (torch.arange(64) % 3 == 0) * -1e12).softmax(1)
                 return self.last(self.pinned(weights * 20))
     """)
-    report = project.deploy(targets=[{"backend": backend, "precision": "fp16", "keep_fp32": ["pin*"]} for backend in CPU_AND_RTX])
+    report = project.deploy(
+        targets=[{"backend": backend, "precision": "fp16", "keep_fp32": ["pin*"]} for backend in CPU_AND_RTX]
+    )
     project.assert_faithful(report, 2e-2)
     graph = onnx.load(project.out / report.targets[2].graph)
-    types = {tensor.name.rpartition("model.")[2]: tensor.data_type for tensor in graph.graph.initializer if len(tensor.dims) == 2}
+    types = {
+        tensor.name.rpartition("model.")[2]: tensor.data_type
+        for tensor in graph.graph.initializer
+        if len(tensor.dims) == 2
+    }
     assert sorted(types.values()) == [onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT16]
     assert types["pinned.weight"] == onnx.TensorProto.FLOAT and "pinned" in report.targets[2].reduction.keep_fp32
     x = {"x": np.random.default_rng(3).uniform(-1, 1, (5, 6)).astype(np.float32)}
@@ -119,7 +126,13 @@ def test_fp16_searches_where_ranges_alone_are_not_enough(project):
 
 def test_int8_on_each_backend_in_its_own_form(project):
     project.model(CLASSIFIER)
-    report = project.deploy(CPU_AND_RTX, "int8", data=calibration(project, 3, 6, 6) | labelled(project), accuracy={"max_drop": 0.05}, **IMAGES)
+    report = project.deploy(
+        CPU_AND_RTX,
+        "int8",
+        data=calibration(project, 3, 6, 6) | labelled(project),
+        accuracy={"max_drop": 0.05},
+        **IMAGES,
+    )
     project.assert_faithful(report, 0.15)
     for target in report.targets:
         assert target.reduction.int8_share > 0.99 and target.accuracy.samples == 200 and target.accuracy.reference == 1
@@ -128,13 +141,23 @@ def test_int8_on_each_backend_in_its_own_form(project):
         graph = ir.load(project.out / target.graph).graph
         zero_types.append({node.inputs[2].dtype.name for node in graph if node.op_type == "QuantizeLinear"})
     assert zero_types == [{"UINT8"}, {"INT8"}] and "FP16 around it" in report.targets[2].reduction.recipe
-    (skip,) = (node for node in graph if node.op_type == "Add" and "Conv" in {one.op_type for one in node.predecessors()})
+    (skip,) = (
+        node for node in graph if node.op_type == "Add" and "Conv" in {one.op_type for one in node.predecessors()}
+    )
     assert "DequantizeLinear" in {one.op_type for one in skip.predecessors()}
     assert all(node.inputs[2].producer() is None for node in graph if node.op_type == "Conv")
 
     # Without VNNI, full-range weights would saturate.
-    code = "import sys, numpy as np, enginesmith; print(enginesmith.load(sys.argv[1], 'openvino-int8')({'x': np.ones((1, 3, 6, 6))})['output_0'].tolist())"
-    done = subprocess.run([sys.executable, "-c", code, project.out], env=os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}, capture_output=True, text=True)
+    code = (
+        "import sys, numpy as np, enginesmith; print(enginesmith.load(sys.argv[1], "
+        "'openvino-int8')({'x': np.ones((1, 3, 6, 6))})['output_0'].tolist())"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", code, project.out],
+        env=os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"},
+        capture_output=True,
+        text=True,
+    )
     assert largest_error(np.array(eval(done.stdout)), project.eager({"x": np.ones((1, 3, 6, 6), np.float32)})[0]) < 0.15
 
 
@@ -144,8 +167,16 @@ def test_recovery_returns_the_fewest_layers_to_float_in_a_form_that_can_be_pinne
     data = calibration(project, 6)
     project.assert_faithful(report := project.deploy([backend], "int8", data=data), 0.15)
     found = report.targets[0].reduction
-    assert found.keep_fp32 == ["fragile"] == found.most_sensitive[:1] and found.tried[0]["error"] > 0.15 and 0.4 < found.int8_share < 0.6
-    pinned = project.deploy(targets=[{"backend": backend, "precision": "int8", "keep_fp32": found.keep_fp32}], data=data).targets[0].reduction
+    assert (
+        found.keep_fp32 == ["fragile"] == found.most_sensitive[:1]
+        and found.tried[0]["error"] > 0.15
+        and 0.4 < found.int8_share < 0.6
+    )
+    pinned = (
+        project.deploy(targets=[{"backend": backend, "precision": "int8", "keep_fp32": found.keep_fp32}], data=data)
+        .targets[0]
+        .reduction
+    )
     assert pinned.int8_share == found.int8_share and not pinned.most_sensitive
 
 
@@ -156,7 +187,12 @@ def test_budgets_that_cannot_be_met(project):
     assert project.result.exit_status == 1 and not report.targets[0].artifact
     assert "relative L2 error of" in report.reason and "most sensitive layers, for keep_fp32: fragile" in report.reason
     for keep, words in ((["fragile", "last"], "would not be INT8"), (["fragil"], "did you mean 'fragile'")):
-        assert words in project.deploy(targets=[{"backend": "onnxruntime", "precision": "int8", "keep_fp32": keep}], data=data).reason
+        assert (
+            words
+            in project.deploy(
+                targets=[{"backend": "onnxruntime", "precision": "int8", "keep_fp32": keep}], data=data
+            ).reason
+        )
 
 
 def test_a_users_metric_decides(project):
@@ -176,7 +212,14 @@ def test_a_trained_classifier_keeps_its_accuracy_on_photographs(project):
     evaluation = SHARED_IMAGES / "evaluation"
     data = {"calibration": {"images": str(SHARED_IMAGES / "calibration"), "limit": 60}}
     data["evaluation"] = {"images": str(evaluation), "labels": str(evaluation / "labels.csv"), "limit": 100}
-    report = project.deploy(["openvino"], "int8", model={"source": "timm:resnet18.a1_in1k"}, inputs=None, data=data, accuracy={"max_drop": 0.03})
+    report = project.deploy(
+        ["openvino"],
+        "int8",
+        model={"source": "timm:resnet18.a1_in1k"},
+        inputs=None,
+        data=data,
+        accuracy={"max_drop": 0.03},
+    )
     if "cannot be had" in (report.reason or ""):
         pytest.skip(report.reason)
     assert report.status == "passed", report.reason

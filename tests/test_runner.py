@@ -13,7 +13,6 @@ import onnx.parser
 import pytest
 import stand_in_gpu
 import tensorrt_rtx
-
 from enginesmith import cuda
 from enginesmith.backends import tensorrt
 from enginesmith.config.schema import Benchmark
@@ -48,7 +47,9 @@ class StandIn:
 
     def open(self, text, opts=(2,), least=1, streams=1, index=0, plugin=None, **options):
         bf16 = "bfloat16" in text  # ONNX Runtime has no BF16 kernels, so the stand-in converts at its edges
-        self.plan = stand_in_gpu.Plan(parse(text.replace("bfloat16", "float")), [{"n": (least, opt, 8)} for opt in opts] * streams)
+        self.plan = stand_in_gpu.Plan(
+            parse(text.replace("bfloat16", "float")), [{"n": (least, opt, 8)} for opt in opts] * streams
+        )
         self.plan.kinds = dict.fromkeys(self.plan.kinds, "BF16") if bf16 else self.plan.kinds
         self.plan.plugin = plugin
         return PlanRunner(self.trt, self.plan, cuda.open_device(index, self.binding), streams=streams, **options)
@@ -65,8 +66,14 @@ class RealCard:
             pytest.skip("TensorRT-RTX has no operator whose size depends on the data")
         model, target = parse(text), Target(backend=self.target.backend, options={"streams": streams})
         onnx.save(model, self.folder / "model.onnx")
-        shapes = {port.name: [d.dim_param or d.dim_value for d in port.type.tensor_type.shape.dim] for port in model.graph.input}
-        signature = Signature(inputs=[TensorSpec(name=name, dtype="", shape=shape) for name, shape in shapes.items()], dims={"n": {"min": 1, "opt": opts, "max": 8}})
+        shapes = {
+            port.name: [d.dim_param or d.dim_value for d in port.type.tensor_type.shape.dim]
+            for port in model.graph.input
+        }
+        signature = Signature(
+            inputs=[TensorSpec(name=name, dtype="", shape=shape) for name, shape in shapes.items()],
+            dims={"n": {"min": 1, "opt": opts, "max": 8}},
+        )
         signature.dims["n"].min = least
         built = tensorrt.build(self.folder / "model.onnx", self.folder, target, signature)
         if built.reason:
@@ -119,7 +126,14 @@ def test_bytes_are_sent_in_c_order(card):
             assert result["t"].shape == () and result["t"] == -2
 
 
-@pytest.mark.parametrize(("kind", "op", "values", "wanted"), [("float16", "Neg", [1.5, -2], [-1.5, 2]), ("bfloat16", "Neg", [1.5, 257], [-1.5, -256]), ("bool", "Not", [True, False], [False, True])])
+@pytest.mark.parametrize(
+    ("kind", "op", "values", "wanted"),
+    [
+        ("float16", "Neg", [1.5, -2], [-1.5, 2]),
+        ("bfloat16", "Neg", [1.5, 257], [-1.5, -256]),
+        ("bool", "Not", [True, False], [False, True]),
+    ],
+)
 def test_types_that_ctypes_and_numpy_lack(card, kind, op, values, wanted):
     with card.open(f"g ({kind}[n] x) => ({kind}[n] y) {{ y = {op}(x) }}") as runner:
         assert runner({"x": np.array(values)})["y"].tolist() == wanted
@@ -182,7 +196,11 @@ def test_two_threads_meet_inside_enqueue_only_with_a_context_each(stand_in, stre
 
 
 def test_each_engine_uses_its_own_device_from_any_thread(stand_in):
-    with stand_in.open(NEGATE, index=0) as first, stand_in.open(NEGATE, index=1) as second, ThreadPoolExecutor(1) as pool:
+    with (
+        stand_in.open(NEGATE, index=0) as first,
+        stand_in.open(NEGATE, index=1) as second,
+        ThreadPoolExecutor(1) as pool,
+    ):
         for runner in (first, second, first):
             np.testing.assert_array_equal(pool.submit(runner, {"x": rows(2)}).result()["y"], -rows(2))
         assert {owner for owner, _ in stand_in.gpus.memory.values()} == {0, 1}
@@ -286,7 +304,9 @@ def test_several_streams_quote_no_latency(stand_in):
 
 
 def test_benchmarks_feed_saved_samples():
-    signature = Signature(inputs=[TensorSpec(name="ids", dtype="int64", shape=["batch"])], dims={"batch": {"min": 1, "opt": 2, "max": 5}})
+    signature = Signature(
+        inputs=[TensorSpec(name="ids", dtype="int64", shape=["batch"])], dims={"batch": {"min": 1, "opt": 2, "max": 5}}
+    )
     work = timing.workload(signature, [Sample({"ids": np.array([700, 900])})])
     assert [inputs["ids"].tolist() for _, inputs in work] == [[700], [700, 900], [700, 900, 700, 900, 700]]
 
@@ -294,19 +314,30 @@ def test_benchmarks_feed_saved_samples():
 def test_clock_readings_reach_the_conditions(stand_in, monkeypatch):
     import pynvml
 
-    fakes = {"nvmlInit": None, "nvmlShutdown": None, "nvmlDeviceGetHandleByPciBusId": 1, "nvmlSystemGetDriverVersion": "590.1"}
+    fakes = {
+        "nvmlInit": None,
+        "nvmlShutdown": None,
+        "nvmlDeviceGetHandleByPciBusId": 1,
+        "nvmlSystemGetDriverVersion": "590.1",
+    }
     fakes |= {"nvmlDeviceGetClockInfo": 1410, "nvmlDeviceGetMemoryInfo": types.SimpleNamespace(used=5)}
     assert clocks.readings("0000:ff:00.0") == {}
     for name, value in fakes.items():
         monkeypatch.setattr(pynvml, name, lambda *_, value=value: value)
     conditions = timing.gpu_conditions(Target(backend="tensorrt", options={"cuda_binding": stand_in.binding}))
-    assert (conditions["sm_clock_mhz"], conditions["driver"], conditions["gpu"]) == (1410, "590.1", "NVIDIA RTX A6000 (SM86)")
+    assert (conditions["sm_clock_mhz"], conditions["driver"], conditions["gpu"]) == (
+        1410,
+        "590.1",
+        "NVIDIA RTX A6000 (SM86)",
+    )
 
 
 def test_an_rtx_plan_on_a_card_that_it_does_not_cover_is_built_but_not_run(monkeypatch, tmp_path):
     StandIn("cuda-bindings", monkeypatch)
     onnx.save(parse(NEGATE), graph := tmp_path / "model.onnx")
-    signature = Signature(inputs=[TensorSpec(name="x", dtype="float32", shape=["n", 3])], dims={"n": {"min": 1, "max": 8}})
+    signature = Signature(
+        inputs=[TensorSpec(name="x", dtype="float32", shape=["n", 3])], dims={"n": {"min": 1, "max": 8}}
+    )
     built = tensorrt.build(graph, tmp_path, Target(backend="tensorrt-rtx", device="cuda:1"), signature)
     assert "H100" in built.reason and (tmp_path / built.file).stat().st_size
     assert "A100" in tensorrt.probe(Target(backend="tensorrt-rtx", gpu="A100")).reason

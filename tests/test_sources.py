@@ -2,18 +2,17 @@
 
 import argparse
 
+import enginesmith
 import numpy as np
 import onnx
 import pytest
 import torch
 from conftest import CPU_AND_RTX
-from safetensors.torch import save_file
-from torch import nn
-
-import enginesmith
 from enginesmith.config.schema import Model
 from enginesmith.errors import EnginesmithError
 from enginesmith.sources import checkpoints
+from safetensors.torch import save_file
+from torch import nn
 
 FOUND = {"inputs": None, "dims": {"batch": {"min": 1, "max": 2}}}
 
@@ -38,7 +37,15 @@ def loaded(tmp_path, content, name="w.pth", **options):
     [
         (prefixed(""), {"name": "w.safetensors"}),
         (prefixed("module."), {}),
-        ({"epoch": 3, "args": argparse.Namespace(lr=1), "net": prefixed("module._orig_mod."), "optimizer": {"state": {"m": torch.ones(1)}}}, {}),
+        (
+            {
+                "epoch": 3,
+                "args": argparse.Namespace(lr=1),
+                "net": prefixed("module._orig_mod."),
+                "optimizer": {"state": {"m": torch.ones(1)}},
+            },
+            {},
+        ),
         ({"state_dict": prefixed("model."), "pytorch-lightning_version": "2.5"}, {}),
         ({"model": prefixed("", 2), "ema": prefixed("")}, {"checkpoint_key": "ema"}),
         ({"state_dict": prefixed("model.", 2) | prefixed("ema.")}, {"checkpoint_key": "ema"}),
@@ -56,7 +63,11 @@ def test_checkpoints_load(tmp_path, content, options):
         ({"model": prefixed(""), "ema": prefixed("")}, {}, "several sets of weights: model, ema"),
         ({"state_dict": prefixed("model.") | prefixed("ema.")}, {}, "several sets"),
         ({"model": prefixed(""), "ema": prefixed("")}, {"checkpoint_key": "emma"}, "did you mean 'ema'"),
-        ({"0.weight": torch.ones(4, 7), "extra": torch.ones(1)}, {}, r"(?s)missing: 0.bias.*unexpected: extra.*misshapen: 0.weight \(\[4, 7\], not \[4, 6\]\)"),
+        (
+            {"0.weight": torch.ones(4, 7), "extra": torch.ones(1)},
+            {},
+            r"(?s)missing: 0.bias.*unexpected: extra.*misshapen: 0.weight \(\[4, 7\], not \[4, 6\]\)",
+        ),
         (network(1), {}, "trust_checkpoint"),
     ],
 )
@@ -77,10 +88,18 @@ def test_a_package_factory_with_a_namespace_a_checkpoint_and_a_method(project):
                 return self[0](x)
     """)  # fmt: skip
     torch.save(prefixed("module."), project.folder / "w.pth")
-    model = {"source": "models.net:Net", "python_path": ["repo"], "args": {"width": 4}, "checkpoint": "w.pth", "method": "forward_features"}
+    model = {
+        "source": "models.net:Net",
+        "python_path": ["repo"],
+        "args": {"width": 4},
+        "checkpoint": "w.pth",
+        "method": "forward_features",
+    }
     assert project.deploy(model=model).status == "passed"
     x = torch.ones(3, 6)
-    np.testing.assert_allclose(enginesmith.load(project.out)({"x": x.numpy()})["output_0"], network(1)[0](x).detach(), atol=1e-6)
+    np.testing.assert_allclose(
+        enginesmith.load(project.out)({"x": x.numpy()})["output_0"], network(1)[0](x).detach(), atol=1e-6
+    )
 
 
 @pytest.mark.parametrize("kind", ["pt2", "script", "onnx"])
@@ -94,7 +113,15 @@ def test_saved_programs(project, kind):
         torch.jit.script(module).save(path := project.folder / "net.pt")
         keys = {"inputs": {"input": {"shape": ["batch", 6]}}}
     else:
-        torch.onnx.export(module, (x,), path := project.folder / "net.onnx", dynamo=False, opset_version=11, input_names=["input"], dynamic_axes={"input": {0: "n"}})
+        torch.onnx.export(
+            module,
+            (x,),
+            path := project.folder / "net.onnx",
+            dynamo=False,
+            opset_version=11,
+            input_names=["input"],
+            dynamic_axes={"input": {0: "n"}},
+        )
     report = project.deploy(CPU_AND_RTX, model={"source": path.name}, **keys)
     assert report.status == "passed", report.reason
     (got,) = enginesmith.load(project.out, "openvino-fp32")({"input": x.numpy()}).values()
@@ -102,7 +129,10 @@ def test_saved_programs(project, kind):
 
 
 def test_an_invalid_file_from_an_old_exporter_is_mended(project):
-    proto = onnx.parser.parse_model('<ir_version: 8, opset_import: ["" : 18]> g (float[batch,6] x) => (float[batch,1] y) { y = ReduceMax<axes=[1]>(x) }')
+    proto = onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["" : 18]> g (float[batch,6] x) => '
+        "(float[batch,1] y) { y = ReduceMax<axes=[1]>(x) }"
+    )
     onnx.save(proto, project.folder / "old.onnx")
     report = project.deploy(CPU_AND_RTX, model={"source": "old.onnx"})
     assert report.status == "passed" and "axes" in report.repairs[0].detail
@@ -119,7 +149,11 @@ def test_torchvision_with_its_inputs_found(project):
     [
         ("BertForSequenceClassification", {"vocab_size": 50}, ["input_ids", "attention_mask", "token_type_ids"]),
         ("ViTForImageClassification", {"image_size": 32}, ["pixel_values"]),
-        ("Wav2Vec2ForCTC", {"conv_dim": [8] * 7, "num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2}, ["input_values"]),
+        (
+            "Wav2Vec2ForCTC",
+            {"conv_dim": [8] * 7, "num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2},
+            ["input_values"],
+        ),
     ],
 )
 def test_hugging_face_text_vision_and_audio(project, kind, settings, names):
@@ -167,4 +201,7 @@ def test_init_writes_a_config_that_deploys_or_says_what_to_fill_in(project, cli)
     assert cli("init", "net.py:build").returncode == 2
     report = enginesmith.deploy(project.folder / "net.yaml", project.out, overrides=["benchmark=false"])
     assert report.inputs[0].shape == ["batch", 1, 28, 28] and report.targets[0].status == "verified"
-    assert render("net.py:build", Description(unknown_inputs=["ids", "mask"]))[1] == ["inputs.ids.shape", "inputs.mask.shape"]
+    assert render("net.py:build", Description(unknown_inputs=["ids", "mask"]))[1] == [
+        "inputs.ids.shape",
+        "inputs.mask.shape",
+    ]

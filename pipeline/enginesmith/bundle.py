@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -32,7 +33,7 @@ class Bundle:
         return self.folder / GRAPH
 
     def narrowed(self, target: Target) -> Bundle:
-        return Bundle(**vars(self) | {"signature": self.signature.narrowed(target)})
+        return dataclasses.replace(self, signature=self.signature.narrowed(target))
 
     def limits(self, precision: str) -> Limits:
         return Limits(precision, self.exported.noise, self.accuracy.max_error)
@@ -67,4 +68,6 @@ class Bundle:
             count = min(point[batch] - start, sizes[-1])
             rows = start + np.arange(next(size for size in sizes if size >= count)) % count
             inputs, outputs = ({name: x[rows] for name, x in side.items()} for side in (sample.inputs, sample.outputs))
-            yield Sample(inputs, outputs, None if sample.labels is None else sample.labels[start : start + count], sample.kind)
+            yield Sample(
+                inputs, outputs, None if sample.labels is None else sample.labels[start : start + count], sample.kind
+            )

@@ -1,4 +1,4 @@
-"""`enginesmith.load`: runs what a deploy made. It needs NumPy and one runtime, and neither torch nor the model's code."""
+"""`enginesmith.load`: runs what a deploy made, with one runtime and neither torch nor the model's code."""
 
 from __future__ import annotations
 
@@ -35,13 +35,17 @@ class Engine:
             raise EnginesmithError("the engine is closed")
         if not isinstance(inputs, Mapping) or inputs.keys() != self._input_types.keys():
             given = listing(inputs) if isinstance(inputs, Mapping) else f"a {type(inputs).__name__}"
-            raise ConfigError(f"the engine takes a dictionary of {listing(self._input_types, 20)}, and got {given or 'nothing'}")
+            raise ConfigError(
+                f"the engine takes a dictionary of {listing(self._input_types, 20)}, and got {given or 'nothing'}"
+            )
         arrays = {name: _converted(name, inputs[name], dtype) for name, dtype in self._input_types.items()}
         shapes = tuple(array.shape for array in arrays.values())
         if shapes != self._accepted:
             for name, size in point_of(self._signature, arrays).items():
                 if size not in self.dims[name].sizes:
-                    raise ConfigError(f"{name}={size} is outside this engine's dims: it was verified for {self.dims[name]}")
+                    raise ConfigError(
+                        f"{name}={size} is outside this engine's dims: it was verified for {self.dims[name]}"
+                    )
             self._accepted = shapes
         results = runner(arrays)
         return {name: results[name].astype(dtype, copy=False) for name, dtype in self._output_types.items()}
@@ -80,7 +84,9 @@ def host_reports(folder: Path, report: Report) -> Iterator[tuple[Path, Report]]:
     graphs = {target.name: target.graph_files for target in report.targets}
     for path in sorted(folder.glob("hosts/*/report.json")):
         added = Report.read(path)
-        added.targets = [t for t in added.targets if graphs.get(t.name) and (t.status == "failed" or t.graph_files == graphs[t.name])]
+        added.targets = [
+            t for t in added.targets if graphs.get(t.name) and (t.status == "failed" or t.graph_files == graphs[t.name])
+        ]
         if added.model_hash == report.model_hash:
             yield path.parent, added
 
@@ -94,7 +100,11 @@ def check_files(folder: Path, hashes: dict[str, str]) -> None:
 
 
 def load(
-    folder: str | os.PathLike[str], target: str | None = None, device: str | None = None, *, allow_stand_ins: bool = False
+    folder: str | os.PathLike[str],
+    target: str | None = None,
+    device: str | None = None,
+    *,
+    allow_stand_ins: bool = False,
 ) -> Engine:
     """Open an engine of an output folder: `target`, or else the fastest verified one that can run on this host."""
     root = Path(folder).resolve()
@@ -115,7 +125,9 @@ def load(
                 continue
             assert settings is not None
             check_files(root, record.files)
-            runner = backends.backend(record.backend).open_artifact(folders.inside(root, str(record.artifact)), settings)
+            runner = backends.backend(record.backend).open_artifact(
+                folders.inside(root, str(record.artifact)), settings
+            )
             return Engine(runner, report.signature.narrowed(settings), record)
     reasons = "".join(f"\n  {name}: {reason}" for name, reason in refusals.items())
     raise EnginesmithError(f"no engine in {folder} can be used here:{reasons}")
@@ -125,8 +137,13 @@ def _candidates(root: Path, report: Report) -> list[TargetReport]:
     """Best first. What was measured on this kind of processor outranks, and overrules, what was measured elsewhere."""
     reports = [*host_reports(root, report), (root, report)]
     alike = [(home, one) for home, one in reports if one.host.get("cpu") == host.cpu()]
-    failed = [target for _, one in alike for target in one.targets if target.status == "failed" and target.device == "cpu"]
-    near, every = ([t for _, one in group for t in one.targets if t.name not in {f.name for f in failed}] for group in (alike, reports))
+    failed = [
+        target for _, one in alike for target in one.targets if target.status == "failed" and target.device == "cpu"
+    ]
+    near, every = (
+        [t for _, one in group for t in one.targets if t.name not in {f.name for f in failed}]
+        for group in (alike, reports)
+    )
     on_gpu = [target for target in every if target.device != "cpu" and target not in near]
     return [*ranking.by_latency(near + on_gpu), *ranking.by_latency(every), *failed, *every]
 
@@ -142,7 +159,10 @@ def _refusal(record: TargetReport, settings: Target | None, folder: object, allo
     if record.status == "failed":
         return f"it failed: {record.reason}"
     if record.stand_ins and not allow_stand_ins:
-        return f"it was built on stand-in {' and '.join(record.stand_ins)} and is not fit to ship; pass allow_stand_ins=True to try it"
+        return (
+            f"it was built on stand-in {' and '.join(record.stand_ins)} and is not "
+            "fit to ship; pass allow_stand_ins=True to try it"
+        )
     if settings is None:
         return f"it runs on {record.device}"
     if record.status != "verified":

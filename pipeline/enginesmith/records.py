@@ -92,7 +92,9 @@ class Finding(Record):
 
     def __str__(self) -> str:
         where = "".join(f" {word} {text}" for word, text in (("in", self.module), ("at", self.source)) if text)
-        return f"{self.op}{where or f' (node {self.node})'}: {self.reason}" + (f". {self.advice}" if self.advice else "")
+        return f"{self.op}{where or f' (node {self.node})'}: {self.reason}" + (
+            f". {self.advice}" if self.advice else ""
+        )
 
 
 class Exported(Record):
@@ -254,7 +256,9 @@ class TargetReport(Record):
     conditions: dict[str, Any] = {}
 
     def target(self) -> Target:
-        given = self.model_dump(include={"name", "backend", "precision", "device", "gpu", "max_latency_ms", "dims", "options"})
+        given = self.model_dump(
+            include={"name", "backend", "precision", "device", "gpu", "max_latency_ms", "dims", "options"}
+        )
         return Target.model_validate(given, context={"stored": True})
 
 

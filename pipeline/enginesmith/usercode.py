@@ -42,7 +42,7 @@ def current_line() -> str | None:
     frame: FrameType | None = sys._getframe(1)
     while frame and not is_user_file(frame.f_code.co_filename):
         frame = frame.f_back
-    return frame and f"{frame.f_code.co_filename}:{frame.f_lineno}"  # type: ignore[return-value]
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else None
 
 
 def root_cause(error: BaseException) -> BaseException:

@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from enginesmith import backends, host
-from enginesmith import cuda
+from enginesmith import backends, cuda, host
 from enginesmith.config.targets import Target
 from enginesmith.data.samples import Arrays
 from enginesmith.errors import EnginesmithError
@@ -105,7 +104,10 @@ class Session(backends.Runner):
         return {name: np.asarray(inputs[name], dtype, order="C") for name, dtype in self.input_types.items()}
 
     def input_shapes(self) -> dict[str, tuple[str, list[int | None]]]:
-        shapes = {port.name: [size if isinstance(size, int) else None for size in port.shape] for port in self.session.get_inputs()}
+        shapes = {
+            port.name: [size if isinstance(size, int) else None for size in port.shape]
+            for port in self.session.get_inputs()
+        }
         return {name: (self.input_types[name], shape) for name, shape in shapes.items()}
 
     def details(self) -> dict[str, Any]:

@@ -41,7 +41,9 @@ def read_graph(graph: Path) -> Any:
 
     model = ov.Core().read_model(graph)
     # An input that only passes through to an output takes that output's name, and loses its own.
-    if any(reader.get_node().get_type_name() == "Result" for port in model.inputs for reader in port.get_target_inputs()):
+    if any(
+        reader.get_node().get_type_name() == "Result" for port in model.inputs for reader in port.get_target_inputs()
+    ):
         import onnx
 
         for port, declared in zip(model.inputs, onnx.load(graph, load_external_data=False).graph.input):
@@ -68,7 +70,9 @@ def build(graph: Path, folder: Path, target: Target, signature: Signature) -> Bu
         ov.save_model(read_graph(graph), artifact, compress_to_fp16=target.precision == "fp16")
     halves = 'element_type="f16"' in artifact.read_text(encoding="utf-8")
     if target.precision == "fp16" and not halves:
-        raise EnginesmithError("the model has no weights that FP16 can hold, so this would be FP32; use precision: fp32")
+        raise EnginesmithError(
+            "the model has no weights that FP16 can hold, so this would be FP32; use precision: fp32"
+        )
     return Built(file=ARTIFACT)
 
 
@@ -101,7 +105,9 @@ class Compiled(backends.Runner):
         self.model = model
         self.concurrency = model.get_property("OPTIMAL_NUMBER_OF_INFER_REQUESTS")
         self.computes_in = model.get_property("INFERENCE_PRECISION_HINT").get_type_name()
-        self._inputs = [(port.names or {f"input_{index}"}, port.element_type.to_dtype()) for index, port in enumerate(model.inputs)]
+        self._inputs = [
+            (port.names or {f"input_{index}"}, port.element_type.to_dtype()) for index, port in enumerate(model.inputs)
+        ]
         self._outputs = [port.names for port in model.outputs]
         self._idle: queue.LifoQueue[Any] = queue.LifoQueue()
         for _ in range(self.concurrency):
@@ -118,7 +124,9 @@ class Compiled(backends.Runner):
         return {name: array for names, array in zip(self._outputs, results) for name in names}
 
     def input_shapes(self) -> dict[str, tuple[str, list[int | None]]]:
-        shapes = ([size.get_length() if size.is_static else None for size in port.partial_shape] for port in self.model.inputs)
+        shapes = (
+            [size.get_length() if size.is_static else None for size in port.partial_shape] for port in self.model.inputs
+        )
         return {min(names): (dtype.name, shape) for (names, dtype), shape in zip(self._inputs, shapes)}
 
     def details(self) -> dict[str, Any]:

@@ -12,10 +12,9 @@ from typing import Any, cast
 
 from filelock import FileLock
 
-from enginesmith import backends, storage
-from enginesmith import cuda
-from enginesmith.cuda.runner import PlanRunner, load_plugins, logger_for
+from enginesmith import backends, cuda, storage
 from enginesmith.config.targets import Target
+from enginesmith.cuda.runner import PlanRunner, load_plugins, logger_for
 from enginesmith.data.samples import corner
 from enginesmith.errors import EnginesmithError, suggest
 from enginesmith.records import Built, Capability, Signature
@@ -137,7 +136,9 @@ def _configure(trt: Any, config: Any, target: Target) -> None:
         config.num_compute_capabilities = len(cards)
         for index, name in enumerate(cards):
             if name not in known:
-                raise EnginesmithError(f"TensorRT-RTX cannot target {name}; it has {', '.join(known)}. Use tensorrt there")
+                raise EnginesmithError(
+                    f"TensorRT-RTX cannot target {name}; it has {', '.join(known)}. Use tensorrt there"
+                )
             if not config.set_compute_capability(getattr(trt.ComputeCapability, name), index):
                 raise EnginesmithError(f"TensorRT-RTX refuses compute capability {name}: {logger_for(trt).why()}")
 

@@ -13,7 +13,12 @@ import typer
 import enginesmith
 from enginesmith.errors import EnginesmithError, brief
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
+app = typer.Typer(
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 
 Overrides = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a key of the config.")]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show each step's progress, and tracebacks.")]
@@ -28,7 +33,12 @@ def _version(asked: bool) -> None:
 
 
 @app.callback()
-def root(version: Annotated[bool, typer.Option("--version", callback=_version, is_eager=True, help="Show the version.")] = False, verbose: Verbose = False) -> None:
+def root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Show the version.")
+    ] = False,
+    verbose: Verbose = False,
+) -> None:
     """Take an unedited PyTorch model to verified, benchmarked TensorRT, OpenVINO and ONNX Runtime engines."""
 
 
@@ -69,23 +79,31 @@ def deploy(
 @app.command()
 def check(
     model: Annotated[Path, typer.Argument(metavar="CONFIG|MODEL.onnx")],
-    backend: Annotated[Names, typer.Option(metavar="B[@VERSION]", help="Check for this backend. May be repeated.")] = None,
+    backend: Annotated[
+        Names, typer.Option(metavar="B[@VERSION]", help="Check for this backend. May be repeated.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON, and nothing else.")] = False,
     strict: Annotated[bool, typer.Option("--strict", help="Exit 1 for any gap, even one with a rewrite.")] = False,
-    trials: Annotated[bool, typer.Option(help="Ask installed runtimes about nodes that the matrix does not know.")] = True,
+    trials: Annotated[
+        bool, typer.Option(help="Ask installed runtimes about nodes that the matrix does not know.")
+    ] = True,
     overrides: Overrides = None,
     verbose: Verbose = False,
 ) -> None:
     """List each backend's operator gaps, and build nothing."""
     from enginesmith.cli import check
 
-    raise typer.Exit(check.run(config_path(model), backend or [], overrides or [], as_json, strict, trials, is_verbose()))
+    raise typer.Exit(
+        check.run(config_path(model), backend or [], overrides or [], as_json, strict, trials, is_verbose())
+    )
 
 
 @app.command()
 def init(
     source: Annotated[str, typer.Argument(help="Such as timm:resnet18, hf:ID, model.py:build or model.onnx.")],
-    out: Annotated[Path | None, typer.Option("--out", "-o", help="The config to write (default: <model>.yaml).")] = None,
+    out: Annotated[
+        Path | None, typer.Option("--out", "-o", help="The config to write (default: <model>.yaml).")
+    ] = None,
     verbose: Verbose = False,
 ) -> None:
     """Write a config for a model."""
@@ -105,7 +123,9 @@ def bench(
     shape: Annotated[Names, typer.Option(metavar="NAME=1x3x224x224", help="For an artifact's dynamic input.")] = None,
     backend: Annotated[str | None, typer.Option(help="For an artifact (default: by its suffix).")] = None,
     csv: Annotated[Path | None, typer.Option(help="Write every host's timings to this file.")] = None,
-    compare: Annotated[bool, typer.Option("--compare", help="Only set the hosts' stored results side by side.")] = False,
+    compare: Annotated[
+        bool, typer.Option("--compare", help="Only set the hosts' stored results side by side.")
+    ] = False,
     verbose: Verbose = False,
 ) -> None:
     """Build what is missing, verify and measure on this host, with no model code."""
@@ -132,7 +152,9 @@ def doctor(verbose: Verbose = False) -> None:
 def cache(
     prune: Annotated[bool, typer.Option("--prune", help="Remove entries that were not used for 14 days.")] = False,
     older_than: Annotated[float | None, typer.Option(metavar="DAYS", help="Prune by this age instead.")] = None,
-    max_size: Annotated[str | None, typer.Option(help="Prune the least recently used down to this, such as 20GB.")] = None,
+    max_size: Annotated[
+        str | None, typer.Option(help="Prune the least recently used down to this, such as 20GB.")
+    ] = None,
     verbose: Verbose = False,
 ) -> None:
     """Show the cache, or prune it."""

@@ -19,7 +19,9 @@ def options_for(path: Path, given: dict[str, Any]) -> Benchmark:
     """The deploy's own, with the command line's on top."""
     stored = path / "bundle/bundle.json"
     settings = output.StoredBundle.read(stored).config.get("benchmark") if stored.exists() else None
-    return Document("bench", Path.cwd(), (settings or {}) | {k: v for k, v in given.items() if v is not None}).validate(Benchmark)
+    return Document("bench", Path.cwd(), (settings or {}) | {k: v for k, v in given.items() if v is not None}).validate(
+        Benchmark
+    )
 
 
 def every_host(folder: Path) -> dict[str, Report]:
@@ -28,20 +30,28 @@ def every_host(folder: Path) -> dict[str, Report]:
 
 
 def show(reports: dict[str, Report], csv: Path | None) -> None:
-    rows = sorted((row for name, report in reports.items() for row in tables.timing_rows(name, report)), key=lambda row: row[1])
+    rows = sorted(
+        (row for name, report in reports.items() for row in tables.timing_rows(name, report)), key=lambda row: row[1]
+    )
     console.table(tables.TIMING_COLUMNS, (["" if cell is None else str(cell) for cell in row] for row in rows))
     if csv:
         tables.write_csv(csv, tables.TIMING_COLUMNS, rows)
 
 
-def of_file(path: Path, options: Benchmark, shapes: list[str], backend: str | None, device: str | None, csv: Path | None) -> None:
+def of_file(
+    path: Path, options: Benchmark, shapes: list[str], backend: str | None, device: str | None, csv: Path | None
+) -> None:
     with started(console.LiveProgress(), path.name) as run:
         report = bench.bench_file(run, path, options, shapes, backend, device)
-    console.say(f"not verified: there is no reference. Inputs: {', '.join(f'{s.name} {s.shape}' for s in report.inputs)}")
+    console.say(
+        f"not verified: there is no reference. Inputs: {', '.join(f'{s.name} {s.shape}' for s in report.inputs)}"
+    )
     show({"this host": report}, csv)
 
 
-def of_folder(folder: Path, options: Benchmark, only: list[str], require: list[str], device: str | None, csv: Path | None) -> int:
+def of_folder(
+    folder: Path, options: Benchmark, only: list[str], require: list[str], device: str | None, csv: Path | None
+) -> int:
     with started(console.LiveProgress(), folder.name) as run:
         report, home = bench.bench(run, folder.absolute(), options, only, require, device)
     console.show_report(report, home)

@@ -23,7 +23,9 @@ def _named(spec: str, configured: list[Target]) -> tuple[Target, str | None]:
     return target.model_copy(update={"optional": False}), version or None
 
 
-def run(path: Path, asked: list[str], overrides: list[str], as_json: bool, strict: bool, trials: bool, verbose: bool) -> int:
+def run(
+    path: Path, asked: list[str], overrides: list[str], as_json: bool, strict: bool, trials: bool, verbose: bool
+) -> int:
     results: list[list[Finding]]
     if path.suffix.lower() == ".onnx":
         subjects = [_named(spec, []) for spec in asked or backends.MODULES]
@@ -36,7 +38,9 @@ def run(path: Path, asked: list[str], overrides: list[str], as_json: bool, stric
         config = read_config(path, overrides)
         required_first = sorted(config.targets, key=lambda target: target.optional)
         subjects = [_named(spec, config.targets) for spec in asked] or [(target, None) for target in required_first]
-        subjects = list({(t.backend, version, str(t.options)): (t, version) for t, version in reversed(subjects)}.values())[::-1]
+        subjects = list(
+            {(t.backend, version, str(t.options)): (t, version) for t, version in reversed(subjects)}.values()
+        )[::-1]
 
         from enginesmith.stages import deploy
 
@@ -53,5 +57,10 @@ def run(path: Path, asked: list[str], overrides: list[str], as_json: bool, stric
         for name in dict.fromkeys(target.backend for target, _ in subjects):
             if not any(finding.backend == name for finding in findings):
                 console.say(f"{name}: no gaps", "green")
-    blocked = any(f.resolution == "unresolved" for (target, _), group in zip(subjects, results) for f in group if not target.optional)
+    blocked = any(
+        f.resolution == "unresolved"
+        for (target, _), group in zip(subjects, results)
+        for f in group
+        if not target.optional
+    )
     return int(blocked or (strict and bool(findings)))

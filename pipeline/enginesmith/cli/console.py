@@ -17,7 +17,14 @@ from enginesmith.records import Finding, Report
 from enginesmith.report import rows, secrets
 from enginesmith.stages.run import Progress
 
-_COLOURS = {"verified": "green", "built": "cyan", "skipped": "yellow", "failed": "red", "unresolved": "red", "passed": "green"}
+_COLOURS = {
+    "verified": "green",
+    "built": "cyan",
+    "skipped": "yellow",
+    "failed": "red",
+    "unresolved": "red",
+    "passed": "green",
+}
 
 
 def _console(stderr: bool = False) -> Console:
@@ -65,13 +72,18 @@ class LiveProgress(Progress):
             self._status.stop()
             self._status = None
         note = "stopped" if failed else note
-        self.console.print(f"{seconds:6.1f} s  {step}" + (f" ({note})" if note else ""), style="red" if failed else "dim")
+        self.console.print(
+            f"{seconds:6.1f} s  {step}" + (f" ({note})" if note else ""), style="red" if failed else "dim"
+        )
 
 
 def show_findings(findings: Sequence[Finding]) -> None:
     for finding, count in rows.grouped(findings):
         outcome = f"{finding.resolution} by {finding.rewrite}" if finding.rewrite else finding.resolution
-        say(f"{finding.backend}: {f'{count} x ' if count > 1 else ''}{finding} [{outcome}]", _COLOURS.get(finding.resolution))
+        say(
+            f"{finding.backend}: {f'{count} x ' if count > 1 else ''}{finding} [{outcome}]",
+            _COLOURS.get(finding.resolution),
+        )
 
 
 def show_report(report: Report, folder: Path, out: Path | None = None) -> None:

@@ -25,13 +25,20 @@ def run() -> None:
             answers = ["yes" if can else "no" for can in (able.build, able.run)]
             rows.append([backend, device, able.version or "", *answers, able.reason or able.hardware or ""])
     console.table(("backend", "device", "version", "builds", "runs", "why not, or on what"), rows)
-    console.say(f"\nCPU: {cpu['name']}, {cpu['cores']} cores, {' '.join(cpu['features']) or 'no wide vector instructions'}")
+    console.say(
+        f"\nCPU: {cpu['name']}, {cpu['cores']} cores, {' '.join(cpu['features']) or 'no wide vector instructions'}"
+    )
     if not host.has_int8_instructions():
         console.say("It has no VNNI, so INT8 gains little speed here.")
     if "avx512_bf16" in cpu["features"]:
         console.say("It has BF16. FP32 targets stay in FP32 unless options.inference_precision asks for bf16.")
     if len(backends.installed("onnxruntime")) > 1:
         console.say("onnxruntime and onnxruntime-gpu overwrite each other: uninstall both, then install one.", "yellow")
-    for package, lack in (("torch", 'PyTorch models need: pip install "."'), ("transformers", 'hf: sources need: pip install ".[hf]"')):
-        console.say(f"{package} {versions[package]}" if package in versions else f"No {package}. In the checkout, {lack}")
+    for package, lack in (
+        ("torch", 'PyTorch models need: pip install "."'),
+        ("transformers", 'hf: sources need: pip install ".[hf]"'),
+    ):
+        console.say(
+            f"{package} {versions[package]}" if package in versions else f"No {package}. In the checkout, {lack}"
+        )
     console.say(f"Cache: {storage.cache_root()}")

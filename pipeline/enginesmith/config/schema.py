@@ -7,11 +7,31 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, ValidationInfo
-from pydantic import field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
-from enginesmith.config.fields import Code, DType, Existing, Location, Name, OrOne, Section, Text
-from enginesmith.config.fields import code_reference, existing, is_stored, misfit, one_of
+from enginesmith.config.fields import (
+    Code,
+    DType,
+    Existing,
+    Location,
+    Name,
+    OrOne,
+    Section,
+    Text,
+    code_reference,
+    existing,
+    is_stored,
+    misfit,
+    one_of,
+)
 from enginesmith.config.targets import Dim, Target
 from enginesmith.errors import suggest
 
@@ -42,6 +62,8 @@ class Model(Section):
     """Constant keyword arguments of `forward`."""
     method: str | None = None
     """A submodule or method to deploy in place of `forward`, such as `backbone` or `forward_features`."""
+    until: str | None = None
+    """Stop `forward` after this submodule and deploy its result, such as a detector's `head`."""
     checkpoint: Location | None = None
     """Weights to load strictly: safetensors, or a plain, nested or Lightning file."""
     checkpoint_key: Text | None = None
@@ -64,7 +86,9 @@ class Model(Section):
         if source_kind(source) in FILE_KINDS.values():
             return str(existing(Path(source), info))
         if not rest.strip():
-            raise misfit(f"'{source}' is no source; write timm:NAME, torchvision:NAME, hf:ID, file.py:factory or x.onnx")
+            raise misfit(
+                f"'{source}' is no source; write timm:NAME, torchvision:NAME, hf:ID, file.py:factory or x.onnx"
+            )
         return code_reference(source, info)
 
     @property

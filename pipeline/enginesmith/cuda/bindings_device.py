@@ -57,7 +57,7 @@ class BindingsDevice:
 
     def allocate_pinned(self, size: int) -> np.ndarray:
         address = int(_call("cuMemHostAlloc", size, 0))
-        return np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
+        return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
 
     def free_pinned(self, buffer: np.ndarray) -> None:
         _call("cuMemFreeHost", buffer.ctypes.data)

@@ -37,7 +37,9 @@ def _output_allocator(trt: Any, buffer: Buffer) -> Any:
 
 
 class Lane:
-    def __init__(self, trt: Any, engine: Any, device: Device, profiles: range, graphs: bool, why: Callable[[], str]) -> None:
+    def __init__(
+        self, trt: Any, engine: Any, device: Device, profiles: range, graphs: bool, why: Callable[[], str]
+    ) -> None:
         self._trt, self._engine, self._device, self._why = trt, engine, device, why
         self._profiles, self._profile = profiles, -1
         self.uses_graphs = graphs
@@ -62,7 +64,9 @@ class Lane:
             side[name] = Buffer(device, name, engine.get_tensor_dtype(name).name)
             self._cleanup.callback(side[name].close)
         self._on_host = {
-            name for name in self.inputs | self.outputs if engine.get_tensor_location(name) == self._trt.TensorLocation.HOST
+            name
+            for name in self.inputs | self.outputs
+            if engine.get_tensor_location(name) == self._trt.TensorLocation.HOST
         }
         self._context = create_context()
         self._require(self._context is not None, "create an execution context")

@@ -133,7 +133,9 @@ class PlanRunner:
         """At the first profile's `opt`."""
         engine: Any = self._engine
         inputs = self._lanes[0].inputs
-        return {name: (one.dtype.name, list(engine.get_tensor_profile_shape(name, 0)[1])) for name, one in inputs.items()}
+        return {
+            name: (one.dtype.name, list(engine.get_tensor_profile_shape(name, 0)[1])) for name, one in inputs.items()
+        }
 
     def details(self) -> dict[str, Any]:
         graphs = all(lane.uses_graphs for lane in self._lanes)

@@ -119,13 +119,19 @@ def _from_factory(reference: str, signature: Signature) -> Iterator[Item]:
         for index, value in enumerate(usercode.resolve(reference)()):
             if index == MOST_FROM_A_FACTORY:
                 raise ConfigError(f"{reference} gave over {MOST_FROM_A_FACTORY} batches; set the data set's `limit`")
-            paired = isinstance(value, tuple | list) and len(value) == 2 and (len(signature.inputs) == 1 or isinstance(value[0], Mapping))
+            paired = (
+                isinstance(value, tuple | list)
+                and len(value) == 2
+                and (len(signature.inputs) == 1 or isinstance(value[0], Mapping))
+            )
             given, answers = value if paired else (value, None)
             named = _named(given, signature)
             inputs = _with_batch_axis(named, signature)
             first = signature.inputs[0].name
             if answers is not None:
-                answers = _array(answers)[None] if inputs[first].ndim > named[first].ndim else np.atleast_1d(_array(answers))
+                answers = (
+                    _array(answers)[None] if inputs[first].ndim > named[first].ndim else np.atleast_1d(_array(answers))
+                )
             yield from _split(inputs, answers, reference, signature)
     except EnginesmithError:
         raise
@@ -161,7 +167,9 @@ def _named(given: Any, signature: Signature, convert: Any = _array) -> dict[str,
     elif len(given) == len(names) == 1:
         given = {names[0]: next(iter(given.values()))}
     if absent := [name for name in names if name not in given]:
-        raise ConfigError(f"data: the samples have {listing(given) or 'nothing'}, and the model also takes {listing(absent)}")
+        raise ConfigError(
+            f"data: the samples have {listing(given) or 'nothing'}, and the model also takes {listing(absent)}"
+        )
     return {name: convert(given[name]) for name in names}
 
 

@@ -20,7 +20,11 @@ def find(folder: Path) -> list[Path]:
     """The images in a folder and below it. Other files, hidden ones and archivers' leftovers are passed over."""
     paths = (path for path in folder.rglob("*") if path.suffix.lower() in SUFFIXES and path.is_file())
     linked = (path for link in folder.glob("*") if link.is_symlink() and link.is_dir() for path in find(link))
-    visible = (p for p in {*paths, *linked} if not any(part.startswith((".", "__MACOSX")) for part in p.relative_to(folder).parts))
+    visible = (
+        p
+        for p in {*paths, *linked}
+        if not any(part.startswith((".", "__MACOSX")) for part in p.relative_to(folder).parts)
+    )
     return sorted(visible)
 
 
@@ -47,7 +51,9 @@ def convert(recipe: Preprocess, images: list[Any], signature: Signature) -> Arra
         image = _sized(image.convert("RGB" if recipe.channels in ("rgb", "bgr") else "L"), recipe, height, width)
         pixels = np.atleast_3d(np.asarray(image, np.float32))[..., :: -1 if recipe.channels == "bgr" else 1]
         if "float" in spec.dtype:
-            pixels = (pixels * np.float32(recipe.scale) - np.float32(recipe.mean)) / np.float32(recipe.std)
+            pixels = (pixels * np.float32(recipe.scale) - np.array(recipe.mean, np.float32)) / np.array(
+                recipe.std, np.float32
+            )
         arrays.append(pixels.transpose(2, 0, 1) if recipe.layout == "nchw" else pixels)
     return {spec.name: np.stack(arrays)}
 

@@ -31,10 +31,16 @@ def prepare(config: Config, exported: Exported, folder: Path) -> Prepared:
         writer.split(calibration)
     elif any(target.precision == "int8" for target in config.targets):
         writer.synthesise()
-        lack = f"{calibration.paths[calibration.absent[0]]} does not exist" if calibration else "there is no data.calibration"
+        lack = (
+            f"{calibration.paths[calibration.absent[0]]} does not exist"
+            if calibration
+            else "there is no data.calibration"
+        )
         result.warnings.append(f"{lack}, so INT8 is calibrated on random numbers")
     if evaluation and evaluation.absent:
-        result.warnings.append(f"{evaluation.paths[evaluation.absent[0]]} does not exist, so no task accuracy is measured")
+        result.warnings.append(
+            f"{evaluation.paths[evaluation.absent[0]]} does not exist, so no task accuracy is measured"
+        )
     elif evaluation:
         writer.write("evaluation", datasets.items(evaluation, exported.signature))
         if shared := len(writer.digests["evaluation"] & (writer.digests["calibration"] | writer.digests["held_out"])):
@@ -43,7 +49,8 @@ def prepare(config: Config, exported: Exported, folder: Path) -> Prepared:
         low, high = writer.extents.get(spec.name, (0, 0))
         if spec.range and spec.name in writer.extents and (low < spec.range[0] - 1e-3 or high > spec.range[1] + 1e-3):
             result.warnings.append(
-                f"samples of '{spec.name}' run from {low:.4g} to {high:.4g}, outside its range {list(spec.range)}; check "
+                f"samples of '{spec.name}' run from {low:.4g} to {high:.4g}, "
+                f"outside its range {list(spec.range)}; check "
                 "the preprocessing, or widen `range`"
             )
     return result
@@ -54,7 +61,9 @@ class _Writer:
         self.config, self.folder, self.signature = config, folder, exported.signature
         self.subject = _subject(config)
         if self.subject.weights_hash() != exported.weights_hash:
-            raise EnginesmithError("the model has other weights each time that it is built; seed its factory, or give model.checkpoint")
+            raise EnginesmithError(
+                "the model has other weights each time that it is built; seed its factory, or give model.checkpoint"
+            )
         self.preprocessor = datasets.preprocessor(config.data.preprocess, self.subject.source.preprocessor)
         self.result = Prepared()
         self.digests: dict[str, set[bytes]] = {role: set() for role in ("calibration", "held_out", "evaluation")}
@@ -86,7 +95,9 @@ class _Writer:
         point |= {self.signature.batch: 1} if self.by_row and self.signature.batch else {}
         for role, count in SYNTHETIC.items():
             calls = (generate(self.signature, point, rng) for _ in range(count))
-            self.write(role, (Item({n: x[:1] if self.by_row else x for n, x in call.items()}, "generated") for call in calls))
+            self.write(
+                role, (Item({n: x[:1] if self.by_row else x for n, x in call.items()}, "generated") for call in calls)
+            )
         self.result.stand_ins, self.extents = ["data"], {}
 
     def write(self, role: str, items: Iterable[Item]) -> None:
@@ -102,7 +113,9 @@ class _Writer:
                 except Exception as error:
                     raise EnginesmithError(f"the model fails on {group[0].origin}: {usercode.blamed(error)}") from error
             if group[0].label is not None:
-                sample.labels = np.stack([item.label for item in group]) if self.by_row else np.atleast_1d(group[0].label)
+                sample.labels = (
+                    np.stack([item.label for item in group]) if self.by_row else np.atleast_1d(group[0].label)
+                )
                 self._check_labels(sample, group)
             saved.add(sample)
             self.result.counts[role] = self.result.counts.get(role, 0) + len(group)
@@ -113,23 +126,35 @@ class _Writer:
     def _inputs(self, group: list[Item], role: str) -> Arrays:
         contents, origin = [item.content for item in group], group[0].origin
         if isinstance(contents[0], dict):
-            given = {name: np.concatenate([row[name] for row in contents]) for name in contents[0]} if self.by_row else contents[0]
+            given = (
+                {name: np.concatenate([row[name] for row in contents]) for name in contents[0]}
+                if self.by_row
+                else contents[0]
+            )
         else:
             given = self._preprocessed(contents)
         inputs = {}
         for spec in self.signature.inputs:
             if spec.name not in given:
-                raise ConfigError(f"data: the preprocessing gives nothing for input '{spec.name}'; use data.preprocess.factory")
+                raise ConfigError(
+                    f"data: the preprocessing gives nothing for input '{spec.name}'; use data.preprocess.factory"
+                )
             array = np.asarray(given[spec.name])
             array = array[0] if array.ndim == len(spec.shape) + 1 and len(array) == 1 else array
             inputs[spec.name] = cast = array.astype(spec.dtype)
             if not np.isfinite(cast).all() or ("float" not in spec.dtype and not np.array_equal(cast, array)):
-                raise ConfigError(f"{origin}: input '{spec.name}' holds NaN, infinity or values that are not {spec.dtype}")
+                raise ConfigError(
+                    f"{origin}: input '{spec.name}' holds NaN, infinity or values that are not {spec.dtype}"
+                )
             low, high = self.extents.get(spec.name, (np.inf, -np.inf))
             self.extents[spec.name] = (min(low, float(cast.min())), max(high, float(cast.max())))
         for row, content in enumerate(contents):
             parts = (array[row] if self.by_row else array for array in inputs.values())
-            self.digests[role].add(hashlib.sha256(content.encode() if isinstance(content, str) else b"".join(p.tobytes() for p in parts)).digest())
+            self.digests[role].add(
+                hashlib.sha256(
+                    content.encode() if isinstance(content, str) else b"".join(p.tobytes() for p in parts)
+                ).digest()
+            )
         if self.by_row:
             rows = np.arange(next(int(size) for size in self.sizes if int(size) >= len(group))) % len(group)
             inputs = {name: array[rows] for name, array in inputs.items()}
@@ -162,15 +187,20 @@ class _Writer:
             return
         scores, labels = next(iter(sample.outputs.values())), np.asarray(sample.labels)
         if scores.ndim != 2 or labels.ndim != 1:
-            raise ConfigError("top-1 needs a first output of [samples, classes] and one label a sample; give accuracy.metric")
+            raise ConfigError(
+                "top-1 needs a first output of [samples, classes] and one label a sample; give accuracy.metric"
+            )
         if group[0].classes not in (None, scores.shape[1]):
             raise ConfigError(
-                f"data.evaluation has {group[0].classes} class folders and the model {scores.shape[1]} classes, so their "
+                f"data.evaluation has {group[0].classes} class folders and the "
+                f"model {scores.shape[1]} classes, so their "
                 "order gives no labels; name the folders by class number, or give `labels`"
             )
         for item in group:
             if isinstance(item.label, str) or not 0 <= item.label < scores.shape[1]:
-                raise ConfigError(f"{item.origin}: the label '{item.label}' is no class number from 0 to {scores.shape[1] - 1}")
+                raise ConfigError(
+                    f"{item.origin}: the label '{item.label}' is no class number from 0 to {scores.shape[1] - 1}"
+                )
 
 
 def _subject(config: Config) -> Any:
@@ -188,5 +218,5 @@ def _groups(items: Iterable[Item], sizes: Iterator[int]) -> Iterator[list[Item]]
         return [array.shape for array in item.content.values()] if isinstance(item.content, dict) else None
 
     for _, alike in itertools.groupby(items, form):
-        while group := list(itertools.islice(alike, next(sizes))):  # noqa: B031
+        while group := list(itertools.islice(alike, next(sizes))):
             yield group

@@ -46,7 +46,9 @@ def _rows(path: Path) -> Iterator[tuple[int, str, str]]:
                 raise ConfigError(f"{path}:{reader.line_num}: {error}; is this a CSV file?") from None
             for start, (_, cells) in enumerate(rows):
                 names = [re.sub(r"[\s-]+", "_", cell.lower()) for cell in cells]
-                columns = [next((at for at, name in enumerate(names) if name in known), None) for known in (_KEYS, _LABELS)]
+                columns = [
+                    next((at for at, name in enumerate(names) if name in known), None) for known in (_KEYS, _LABELS)
+                ]
                 if not headed:
                     columns = [0, 1] if len(cells) > 1 and PurePosixPath(names[0]).suffix in SUFFIXES else [None]
                 if None not in columns:
@@ -63,7 +65,7 @@ def _label(text: str) -> Label:
 
 
 def from_csv(path: Path, keys: list[str], are_files: bool = True) -> list[Label]:
-    """The label of each key: a text, or an image's path, which may also be named by its last parts or in another case."""
+    """The label of each key: a text, or an image's path, which a row may give in part or in another case."""
 
     def parts(name: str) -> tuple[str, ...]:
         return PurePosixPath(name.replace("\\", "/").lower()).parts if are_files else (name,)
@@ -79,19 +81,23 @@ def from_csv(path: Path, keys: list[str], are_files: bool = True) -> list[Label]
         if not matches:
             continue  # a label of a larger set, or a note under the table
         if len(matches) > 1 and are_files:
-            raise ConfigError(f"{path}:{line}: '{key}' could be {listing(keys[i] for i in matches)}; give its folder too")
+            raise ConfigError(
+                f"{path}:{line}: '{key}' could be {listing(keys[i] for i in matches)}; give its folder too"
+            )
         if not text:
             raise ConfigError(f"{path}:{line}: '{key}' has no label")
         for index in matches:
             if found.setdefault(index, (_label(text), line))[0] != _label(text):
                 raise ConfigError(f"{path}:{line}: '{key}' has another label on line {found[index][1]}; keep one")
     if absent := [key for index, key in enumerate(keys) if index not in found]:
-        raise ConfigError(f"{path} has no label for {listing(absent, 3)}; add rows for them, or remove them from the set")
+        raise ConfigError(
+            f"{path} has no label for {listing(absent, 3)}; add rows for them, or remove them from the set"
+        )
     return [found[index][0] for index in range(len(keys))]
 
 
 def from_folders(names: list[str]) -> tuple[list[Label], int | None] | None:
-    """Labels by each image's first folder: its number, or else its place in sorted order, with the number of classes."""
+    """Labels by each image's first folder: its number, or else its place in sorted order and their count."""
     folders = [PurePosixPath(name).parts[0] for name in names if "/" in name]
     if len(folders) < len(names) or len(set(folders)) < 2:
         return None

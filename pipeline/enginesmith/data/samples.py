@@ -89,7 +89,9 @@ def shape_points(dims: Mapping[str, Dim]) -> list[Point]:
     """min, opt, max, an in-between point that is odd where it can be, and one that mixes the ends."""
     between, mixed = {}, {}
     for index, (name, dim) in enumerate(dims.items()):
-        inner = [size for size in dim.sizes[(len(dim.sizes) - 1) // 2 :][:4] if size not in (dim.min, *dim.opt, dim.max)]
+        inner = [
+            size for size in dim.sizes[(len(dim.sizes) - 1) // 2 :][:4] if size not in (dim.min, *dim.opt, dim.max)
+        ]
         between[name] = min(inner, key=lambda size: (size // dim.multiple_of + index + 1) % 2, default=dim.max)
         mixed[name] = dim.max if index % 2 else dim.min
     return unique([corner(dims, "min"), corner(dims, "opt"), corner(dims, "max"), between, mixed])

@@ -36,7 +36,7 @@ def name_ports(model: ir.Model, signature: Signature, output_names: list[str]) -
     common.OutputFixPass()(model)
     specs = {spec.name: spec for spec in signature.inputs}
     by_name = all(value.name in specs for value in graph.inputs)  # the legacy exporter drops unused inputs
-    symbols = {}
+    symbols: dict[str, int | str] = {}
     for index, value in enumerate(graph.inputs):
         spec = specs[value.name] if by_name else signature.inputs[index]
         symbols |= {str(old): new for old, new in zip(value.shape or (), spec.shape) if not isinstance(old, int)}

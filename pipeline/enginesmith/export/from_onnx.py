@@ -61,7 +61,9 @@ class OnnxSubject:
         except Exception as error:  # the nearest thing to a reference is then the mended file
             mended = self.model.clone()
             if not make_runnable(mended) and not self.repairs:
-                raise EnginesmithError(f"ONNX Runtime cannot load {path}, so nothing can judge its engines: {brief(error)}") from error
+                raise EnginesmithError(
+                    f"ONNX Runtime cannot load {path}, so nothing can judge its engines: {brief(error)}"
+                ) from error
             with files.temporary(mended) as runnable:
                 self._session = onnxruntime.open_graph(runnable)
         self._hash = storage.file_hash(path)
@@ -73,7 +75,9 @@ class OnnxSubject:
                 raise ConfigError(f"inputs: the file also takes '{name}'; add it, or leave `inputs` out")
             sizes = zip(declared.shape, given[name].shape)
             if len(declared.shape) != len(given[name].shape) or any(isinstance(a, int) and a != b for a, b in sizes):
-                raise ConfigError(f"inputs.{name}.shape: the file fixes it as {declared.shape}; export it with dynamic sizes")
+                raise ConfigError(
+                    f"inputs.{name}.shape: the file fixes it as {declared.shape}; export it with dynamic sizes"
+                )
             if declared.dtype != given[name].dtype:
                 raise ConfigError(f"inputs.{name}.dtype: the file takes {declared.dtype}")
         for name in given.keys() - {value.name for value in self.model.graph.inputs}:
@@ -130,6 +134,7 @@ def _refuse_randomness(model: ir.Model) -> None:
         training = node.op_type == "Dropout" and any(nodes.integers(nodes.operand(node, 2)) or ())
         if training or node.op_type.startswith(("Random", "Bernoulli", "Multinomial")):
             raise EnginesmithError(
-                f"{nodes.source_of(node) or f'node {node.name}'}: {node.op_type} is random, and no engine can reproduce "
+                f"{nodes.source_of(node) or f'node {node.name}'}: "
+                f"{node.op_type} is random, and no engine can reproduce "
                 "that. Export in eval mode, or pass the random numbers in as an input"
             )

@@ -41,7 +41,8 @@ class Frozen(EnginesmithError):
 
 def frozen(size: str, condition: str, line: str | None) -> Frozen:
     return Frozen(
-        f"{line or 'forward'}: the size '{size}' cannot be dynamic, because this line holds only for {condition}. Write it "
+        f"{line or 'forward'}: the size '{size}' cannot be dynamic, because "
+        f"this line holds only for {condition}. Write it "
         f"with tensor operations in place of a Python loop, branch or number, or give '{size}' one value in `dims`"
     )
 

@@ -25,10 +25,11 @@ from enginesmith.sources.subject import Subject
 
 _RETRACES = 2
 _WAYS_OUT = {
-    "numpy": "a tensor goes to NumPy here, for a call that no graph can hold. Write that step with torch operations, or "
-    "deploy the parts before and after it with model.method",
+    "numpy": "a tensor goes to NumPy here, for a call that no graph can hold. "
+    "Write that step with torch operations, or "
+    "deploy the parts before and after it with model.until and model.method",
     "python": "a tensor's value becomes a Python value here, and the code after it takes too many forms for one graph. "
-    "Write it with torch.where or torch.cond, or deploy the part before it with model.method",
+    "Write it with torch.where or torch.cond, or deploy the part before it with model.until",
 }
 
 
@@ -53,10 +54,12 @@ def export(config: Config, folder: Path) -> Exported:
         except EnginesmithError as error:
             failures[route] = error
             continue
-        signature.outputs = references.output_specs(lambda *axis, found=data_sized: axis in found)  # type: ignore[misc]
+        signature.outputs = references.output_specs(lambda *axis, found=data_sized: axis in found)
         source, repairs = subject.source, doubts.repairs
         if subject.on_cpu.line:
-            repairs.append(Repair(name="cuda", detail="tensors meant for a GPU were made on the CPU", source=subject.on_cpu.line))
+            repairs.append(
+                Repair(name="cuda", detail="tensors meant for a GPU were made on the CPU", source=subject.on_cpu.line)
+            )
         slow = [f"{r.detail}, because {failures.get('repaired')}" for r in repairs if r.name == "padded batch"]
         return Exported(
             signature=signature,
@@ -73,7 +76,9 @@ def export(config: Config, folder: Path) -> Exported:
 def _examine(subject: Subject, fresh: Snapshot) -> probe.Observed:
     signature, rng = subject.signature, np.random.default_rng(2)
     small = corner(signature.dims, "min")
-    large = corner(signature.dims, "max") | {n: d.sizes[:2][-1] for n, d in signature.dims.items() if n == signature.batch}
+    large = corner(signature.dims, "max") | {
+        n: d.sizes[:2][-1] for n, d in signature.dims.items() if n == signature.batch
+    }
     inputs, *others = (generate(signature, point, rng) for point in (small, small, large))
     for point, sample in ((small, inputs), (large, others[1])):
         try:
@@ -118,7 +123,13 @@ def _useful_routes(subject: Subject) -> list[str]:
 
 
 def _try_route(
-    route: str, subject: Subject, seen: probe.Observed, fresh: Snapshot, references: References, config: Config, graph: Path
+    route: str,
+    subject: Subject,
+    seen: probe.Observed,
+    fresh: Snapshot,
+    references: References,
+    config: Config,
+    graph: Path,
 ) -> tuple[routes.Doubts, set[tuple[str, int]]]:
     signature = subject.signature
 
@@ -145,7 +156,7 @@ def _try_route(
         """An example of size 1 would broadcast, and so pass for a fixed size."""
         return {name: size if size > 1 else signature.dims[name].sizes[:2][-1] for name, size in point.items()}
 
-    queue, tried, first_error = [traceable(corner(signature.dims, "opt"))], [], None
+    queue, tried, first_error = [traceable(corner(signature.dims, "opt"))], list[Point](), None
     while queue and len(tried) <= (_RETRACES if route == "repaired" else 0):
         tried.append(point := queue.pop(0))
         doubts, data_sized = workers.forked(functools.partial(capture, point))
@@ -184,7 +195,7 @@ def _refusal(failures: dict[str, EnginesmithError], seen: probe.Observed, warnin
     if escapes and not isinstance(main, guards.Frozen):
         verdict = f"{escapes[0].line}: {_WAYS_OUT['numpy' if escapes[0].how in probe.TO_NUMPY else 'python']}"
     elif not isinstance(main, guards.Frozen):
-        verdict += ". Deploy the part before it with model.method, or write that step with other operators"
+        verdict += ". Deploy the part before it with model.until, or write that step with other operators"
     others = "".join(f"\n  {route}: {brief(str(error), 200)}" for route, error in failures.items() if error is not main)
     notes = "".join(f"\nNote: {warning}" for warning in warnings)
     others = f"\nThe other routes:{others}" if others else ""

@@ -79,7 +79,7 @@ def _tensors(nested: Any) -> list[Any]:
 
 def observe(subject: Subject, inputs: Arrays, sums: bool = False) -> Observed:
     watcher, tensors = _Watcher(subject, sums), subject.tensors(inputs)
-    watcher.tainted.update({tensor: True for tensor in tensors})
+    watcher.tainted.update(dict.fromkeys(tensors, True))
     files: set[str] = set()
     previous = sys.gettrace()
     sys.settrace(lambda frame, *_: files.add(frame.f_code.co_filename))

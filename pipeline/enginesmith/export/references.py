@@ -9,7 +9,19 @@ import numpy as np
 
 from enginesmith import usercode
 from enginesmith.config.schema import Config
-from enginesmith.data.samples import shape_points, EDGES, Arrays, Kind, Sample, SampleSet, bounds, corner, describe, generate, point_of
+from enginesmith.data.samples import (
+    EDGES,
+    Arrays,
+    Kind,
+    Sample,
+    SampleSet,
+    bounds,
+    corner,
+    describe,
+    generate,
+    point_of,
+    shape_points,
+)
 from enginesmith.errors import EnginesmithError
 from enginesmith.measure.parity import LIMITS, NOISE_CAP, NOISE_MARGIN, has_non_finite, largest_error
 from enginesmith.records import Point, Signature, TensorSpec
@@ -70,19 +82,28 @@ class References:
         randoms = [sample for sample in self.samples if sample.kind == "random"]
         for name in randoms[0].outputs:
             if all(s.outputs[name].size and np.isnan(s.outputs[name]).all() for s in randoms):
-                raise EnginesmithError(f"the model's output '{name}' is NaN on generated inputs; give each input's `range`")
+                raise EnginesmithError(
+                    f"the model's output '{name}' is NaN on generated inputs; give each input's `range`"
+                )
         first = randoms[0]
         other = self._run(generate(self.signature, point_of(self.signature, first.inputs), self._rng, "random"))
         if all(largest_error(other[name], array) < LIMITS["fp32"] for name, array in first.outputs.items()):
-            self.warnings.append("the outputs hardly depend on the inputs, so parity proves little; check the weights and `range`")
+            self.warnings.append(
+                "the outputs hardly depend on the inputs, so parity proves little; check the weights and `range`"
+            )
         for name, noise in self.noise.items():
             if noise * NOISE_MARGIN > LIMITS["fp32"]:
                 limit = min(noise * NOISE_MARGIN, NOISE_CAP)
-                self.warnings.append(f"rounding alone moves output '{name}' by {noise:.1e}, so its FP32 limit is {limit:.1e}")
+                self.warnings.append(
+                    f"rounding alone moves output '{name}' by {noise:.1e}, so its FP32 limit is {limit:.1e}"
+                )
 
     def output_specs(self, data_dependent: Callable[[str, int], bool]) -> list[TensorSpec]:
         """Name each axis by what it followed in the samples; an exporter's declared shapes can be stale."""
-        seen = [(point_of(self.signature, s.inputs), {k: (v.shape, v.dtype) for k, v in s.outputs.items()}) for s in self.samples]
+        seen = [
+            (point_of(self.signature, s.inputs), {k: (v.shape, v.dtype) for k, v in s.outputs.items()})
+            for s in self.samples
+        ]
         specs = []
         for name, (first, dtype) in seen[0][1].items():
             shape: list[int | str] = []
@@ -103,7 +124,9 @@ class References:
                 factor = 1 + ROUNDING * self._rng.standard_normal(inputs[spec.name].shape)
                 jittered[spec.name] = np.asarray(np.clip(inputs[spec.name] * factor, *bounds(spec)), spec.dtype)
         shaken = self._shaken(jittered)
-        noise = {name: largest_error(shaken[name], array) if name in shaken else np.inf for name, array in outputs.items()}
+        noise = {
+            name: largest_error(shaken[name], array) if name in shaken else np.inf for name, array in outputs.items()
+        }
         return Sample(inputs, outputs, kind=kind), noise
 
     def _keep(self, sample: Sample, noise: dict[str, float]) -> None:
@@ -113,7 +136,8 @@ class References:
             point = describe(point_of(self.signature, sample.inputs))
             raise EnginesmithError(
                 f"the number or the ranks of the model's outputs change: {self._ranks} at first, {ranks} at {point}. "
-                "An engine's are fixed. Look for a squeeze() with no axis or a list as long as the batch, or narrow `dims`"
+                "An engine's are fixed. Look for a squeeze() with no axis or a "
+                "list as long as the batch, or narrow `dims`"
             )
         self.samples.add(sample)
         self.noise = {name: min(max(value, self.noise.get(name, 0)), 1.0) for name, value in noise.items()}

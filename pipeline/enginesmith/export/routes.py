@@ -61,8 +61,12 @@ class Traced(torch.nn.Module):
 def dynamo(subject: Subject, seen: Observed, point: Point, route: str, opset: int) -> tuple[ir.Model, Doubts]:
     signature = subject.signature
     session = Session(subject, seen, repairs.ALWAYS if route == "plain" else repairs.ALL)
-    hints = {n: torch.export.Dim.AUTO(min=dim.min, max=dim.max) for n, dim in signature.dims.items() if dim.min < dim.max}
-    shapes = tuple({axis: hints[size] for axis, size in enumerate(spec.shape) if size in hints} for spec in signature.inputs)
+    hints = {
+        n: torch.export.Dim.AUTO(min=dim.min, max=dim.max) for n, dim in signature.dims.items() if dim.min < dim.max
+    }
+    shapes = tuple(
+        {axis: hints[size] for axis, size in enumerate(spec.shape) if size in hints} for spec in signature.inputs
+    )
     example = subject.tensors(generate(signature, point, np.random.default_rng(0)))
     with torch.no_grad(), torch.fx.experimental._config.patch(backed_size_oblivious=True):
         with guards.user_lines():
@@ -74,7 +78,9 @@ def dynamo(subject: Subject, seen: Observed, point: Point, route: str, opset: in
     session.guards.refuse_frozen()
     if route == "padded":
         size = signature.dims[str(signature.batch)].max
-        session.notes.append(Repair(name="padded batch", detail=f"every call computes {size} samples and drops the rest"))
+        session.notes.append(
+            Repair(name="padded batch", detail=f"every call computes {size} samples and drops the rest")
+        )
     return model, Doubts(session.notes, session.guards.suspects())
 
 
@@ -84,7 +90,9 @@ def legacy(subject: Subject, seen: Observed, point: Point, route: str, opset: in
         raise EnginesmithError(f"{escapes[0].line}: tracing would keep the example's value here")
     signature, session = subject.signature, Session(subject, seen, repairs.FOR_TRACING)
     example = subject.tensors(generate(signature, point, np.random.default_rng(0)))
-    axes = {spec.name: {a: size for a, size in enumerate(spec.shape) if isinstance(size, str)} for spec in signature.inputs}
+    axes = {
+        spec.name: {a: size for a, size in enumerate(spec.shape) if isinstance(size, str)} for spec in signature.inputs
+    }
     folder = Path(tempfile.mkdtemp())  # large models leave their weights there until the graph is saved
     with warnings.catch_warnings(record=True) as caught, torch.no_grad(), contextlib.redirect_stdout(io.StringIO()):
         warnings.simplefilter("always")
@@ -103,7 +111,9 @@ def legacy(subject: Subject, seen: Observed, point: Point, route: str, opset: in
     for name, dim in signature.dims.items() if lines else ():  # the tracer does not say which sizes a branch was on
         if len(dim.sizes) > 64:
             raise guards.frozen(name, f"{name} = {point[name]}", lines[0])
-        suspects += [guards.Suspect(point | {name: size}, (name,), f"{name} = {point[name]}", lines[0]) for size in dim.sizes]
+        suspects += [
+            guards.Suspect(point | {name: size}, (name,), f"{name} = {point[name]}", lines[0]) for size in dim.sizes
+        ]
     return model, Doubts(session.notes, suspects)
 
 

@@ -40,13 +40,19 @@ class Snapshot:
             plain = isinstance(value, np.ndarray) or (value.layout == torch.strided and not value.is_meta)
             if self._room and plain and value.nbytes <= min(self._room, 1 << 22):
                 self._room -= value.nbytes
-                self._arrays.append((name, value, value.copy() if isinstance(value, np.ndarray) else value.detach().clone()))
+                self._arrays.append(
+                    (name, value, value.copy() if isinstance(value, np.ndarray) else value.detach().clone())
+                )
         elif isinstance(value, _CONTAINERS):
             self._containers.append((name, value, dict(value) if isinstance(value, dict) else list(value)))
             for key, item in list(value.items() if isinstance(value, dict) else enumerate(value))[:2000]:
                 if not str(key).startswith("__") and not (str(key).startswith("_") and "hook" in str(key)):
                     self._visit(name if key in _MODULE_PARTS else f"{name}.{key}", item, depth + 1)
-        elif hasattr(value, "__dict__") and type(value).__module__.partition(".")[0] not in ("logging", "torch", "typing"):
+        elif hasattr(value, "__dict__") and type(value).__module__.partition(".")[0] not in (
+            "logging",
+            "torch",
+            "typing",
+        ):
             self._visit(name, vars(value), depth)
 
     def changed(self) -> list[str]:
@@ -54,7 +60,9 @@ class Snapshot:
         for name, live, saved in self._containers:
             if isinstance(live, dict):
                 keys = [key for key in live.keys() | saved.keys() if not _same(live.get(key), saved.get(key))]
-                names += [f"{name}.{key}" if isinstance(key, str) else name for key in keys if not str(key).startswith("__")]
+                names += [
+                    f"{name}.{key}" if isinstance(key, str) else name for key in keys if not str(key).startswith("__")
+                ]
             elif len(live) != len(saved) or not all(map(_same, live, saved)):
                 names.append(name)
         return sorted(set(names))
@@ -67,7 +75,8 @@ class Snapshot:
             for _, live, saved in self._containers
             if isinstance(live, dict)
             for key, value in live.items()
-            if type(value) in (int, float) or (torch.is_tensor(value) and value.numel() == 1 and value.dtype != torch.bool)
+            if type(value) in (int, float)
+            or (torch.is_tensor(value) and value.numel() == 1 and value.dtype != torch.bool)
             if id(value) in moved or not _same(value, saved.get(key))
         ]
 

@@ -73,7 +73,9 @@ class Builder:
         pairs = [(old, new) for old, new in zip(node.outputs, results) if new is not None and nodes.is_used(old)]
         made = {id(value) for new in self.nodes for value in new.outputs}
         pairs = [(old, new if id(new) in made else self.Identity(new)) for old, new in pairs]
-        ir.convenience.replace_nodes_and_values(node.graph, node, [node], self.nodes, *zip(*pairs) if pairs else ([], []))
+        ir.convenience.replace_nodes_and_values(
+            node.graph, node, [node], self.nodes, *zip(*pairs) if pairs else ([], [])
+        )
 
     @contextlib.contextmanager
     def arithmetic(self) -> Iterator[Builder]:

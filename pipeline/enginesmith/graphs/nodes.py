@@ -54,7 +54,8 @@ def attributes(node: ir.Node) -> dict[str, Any]:
     return {name: attribute(node, name) for name in node.attributes}
 
 
-def operand(node: ir.Node, index: int) -> ir.Value | None:
+def operand(node: ir.Node, index: int) -> Any:
+    """An input, or None for an optional one that is left out."""
     return node.inputs[index] if index < len(node.inputs) else None
 
 

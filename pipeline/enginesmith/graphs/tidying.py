@@ -20,7 +20,9 @@ def infer_types(model: ir.Model) -> None:
     common.ShapeInferencePass(check_type=False, strict_mode=False)(model)
     for value, shape in known:
         if len(value.shape) == len(shape):
-            merged = (new if isinstance(new, int) or str(old) == "None" else old for old, new in zip(shape, value.shape))
+            merged = (
+                new if isinstance(new, int) or str(old) == "None" else old for old, new in zip(shape, value.shape)
+            )
             value.shape = ir.Shape(merged)
 
 
@@ -39,7 +41,10 @@ def simplify(model: ir.Model, fuse: bool = False) -> None:
     large = files.weight_bytes(model) > files.EXTERNAL_FROM
 
     def should_fold(node: ir.Node) -> bool | None:
-        heavy = any(value is not None and value.const_value is not None and value.const_value.size > 8192 for value in node.inputs)
+        heavy = any(
+            value is not None and value.const_value is not None and value.const_value.size > 8192
+            for value in node.inputs
+        )
         if node.op_type.endswith("QuantizeLinear") or (large and heavy):
             return False
         return True if heavy and node.op_type in _SHRINKING and len(node.outputs) == 1 else None
@@ -66,7 +71,11 @@ def _fold_static_sizes(model: ir.Model) -> None:
     """One size picked from a shape is a constant if that axis is static, however dynamic the others are."""
     for node in list(nodes.walk(model)):
         shape = nodes.made_by(node.inputs[0], "Shape") if node.op_type == "Gather" else None
-        if shape is not None and (known := nodes.sizes(shape.inputs[0])) and (index := nodes.constant(node.inputs[1])) is not None:
+        if (
+            shape is not None
+            and (known := nodes.sizes(shape.inputs[0]))
+            and (index := nodes.constant(node.inputs[1])) is not None
+        ):
             picked = np.array(known[nodes.attribute(shape, "start") : nodes.attribute(shape, "end")], object)[index]
             if None not in np.ravel(picked):
                 g = Builder(model, node)
@@ -74,7 +83,18 @@ def _fold_static_sizes(model: ir.Model) -> None:
 
 
 # Operators whose result is no larger than their inputs, so that folding them over weights costs no space.
-_SHRINKING = {"Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Concat", "Neg", "Sqrt", "ReduceL2", "ReduceMean"}
+_SHRINKING = {
+    "Reshape",
+    "Transpose",
+    "Squeeze",
+    "Unsqueeze",
+    "Slice",
+    "Concat",
+    "Neg",
+    "Sqrt",
+    "ReduceL2",
+    "ReduceMean",
+}
 
 
 def keep_locations(model: ir.Model, root: str = "") -> None:

@@ -30,7 +30,10 @@ class Scores:
     def add(self, got: Arrays, sample: Sample, count: int) -> None:
         sides = [sample.outputs, got]
         if sample.labels is not None and len(sample.labels) < count:  # the batch was filled up with repeats
-            sides = [{n: x[: len(sample.labels)] if x.shape[:1] == (count,) else x for n, x in side.items()} for side in sides]
+            sides = [
+                {n: x[: len(sample.labels)] if x.shape[:1] == (count,) else x for n, x in side.items()}
+                for side in sides
+            ]
             count = len(sample.labels)
         if not count:
             return
@@ -67,4 +70,6 @@ class Scores:
     def can_decide(self) -> bool:
         """A reference that scores like chance has nothing to lose, so any engine would keep its score."""
         reference = self.result().reference
-        return reference is not None and (self._metric is not top_1 or reference > self._chance + max(0.05, self._chance / 4))
+        return reference is not None and (
+            self._metric is not top_1 or reference > self._chance + max(0.05, self._chance / 4)
+        )

@@ -11,11 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from enginesmith import backends, workers
-from enginesmith import cuda
-from enginesmith.cuda import clocks
+from enginesmith import backends, cuda, workers
 from enginesmith.config.schema import Benchmark
 from enginesmith.config.targets import Dim, Target
+from enginesmith.cuda import clocks
 from enginesmith.data.samples import Arrays, Sample, SampleSet, corner, describe, generate, point_of
 from enginesmith.errors import ConfigError, suggest
 from enginesmith.records import Measured, Percentiles, Point, Signature, TensorSpec, Timing
@@ -68,7 +67,12 @@ def latency(
     repeat(lambda: runner(inputs), options.warmup_seconds, 1, clock)
     on_gpu = runner.device_times(inputs) is not None  # a GPU's second call at a shape captures its graph
     times = repeat(lambda: runner(inputs), options.seconds, options.iterations, clock)
-    timing = Timing(dims=point, iterations=len(times), latency_ms=percentiles(times), throughput_per_s=count * len(times) * 1e3 / sum(times))
+    timing = Timing(
+        dims=point,
+        iterations=len(times),
+        latency_ms=percentiles(times),
+        throughput_per_s=count * len(times) * 1e3 / sum(times),
+    )
     if on_gpu:
         parts: list[dict[str, float]] = []
         repeat(lambda: parts.append(runner.device_times(inputs)), options.seconds, options.iterations, clock)
@@ -84,7 +88,11 @@ def _doubts(compute: Percentiles, medians: dict[str, float]) -> list[str]:
         doubts.append(f"compute time varies by {compute.std / compute.mean:.1%}; lock the GPU's clocks")
     if medians.get("enqueue", 0) > 0.8 * compute.p50:
         doubts.append("enqueueing takes over 80% of compute time, so the host limits this engine")
-    doubts += [f"the {copy} takes as long as the compute" for copy in ("upload", "download") if medians.get(copy, -1) >= compute.p50]
+    doubts += [
+        f"the {copy} takes as long as the compute"
+        for copy in ("upload", "download")
+        if medians.get(copy, -1) >= compute.p50
+    ]
     return doubts
 
 
@@ -104,7 +112,9 @@ def throughput(runner: Any, point: Point, inputs: Arrays, count: int, options: B
     return Timing(dims=point, concurrency=threads, iterations=calls, latency_ms=None, throughput_per_s=rate)
 
 
-def benchmark(artifact: Path, target: Target, signature: Signature, samples: Path | None, options: Benchmark) -> Measured:
+def benchmark(
+    artifact: Path, target: Target, signature: Signature, samples: Path | None, options: Benchmark
+) -> Measured:
     backend, result = backends.backend(target.backend), Measured()
     work = workload(signature, SampleSet(samples) if samples else (), options.batches)
     start = time.perf_counter()
@@ -136,7 +146,9 @@ def benchmark_file(
             raise ConfigError(f"input '{name}' has the dynamic shape {shape}; give it with --shape {name}=1x...")
         sizes: list[int | str] = ["batch" if size is None else size for size in given.get(name, shape)]
         specs.append(TensorSpec(name=name, dtype=dtype, shape=sizes))
-    batches = {"batch": Dim(min=1, max=max(options.batches, default=1))} if any("batch" in s.shape for s in specs) else {}
+    batches = (
+        {"batch": Dim(min=1, max=max(options.batches, default=1))} if any("batch" in s.shape for s in specs) else {}
+    )
     signature = Signature(inputs=specs, dims=batches)
     return signature, benchmark(artifact, target, signature, None, options)
 

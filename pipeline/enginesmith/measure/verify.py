@@ -31,7 +31,9 @@ def verify_artifact(artifact: Path, target: Target, bundle: Bundle) -> Verdict:
     if target.precision == "int8" and target.device_kind == "cpu" and kernels and not {"i8", "u8"} & kernels.keys():
         verdict.failure = verdict.failure or f"no layer runs on an INT8 kernel ({kernels}), so this is not INT8"
     if target.precision == "fp16" and target.device_kind == "cpu":
-        verdict.parity.notes.append(f"on this CPU FP16 is storage; it computes in {verdict.runtime.get('computes_in', 'f32')}")
+        verdict.parity.notes.append(
+            f"on this CPU FP16 is storage; it computes in {verdict.runtime.get('computes_in', 'f32')}"
+        )
     return verdict
 
 
@@ -57,7 +59,9 @@ class _Judge:
         bundle, signature = self.bundle, self.bundle.signature
         for sample in itertools.chain(bundle.samples(), bundle.data("held_out"), bundle.data("evaluation")):
             point, real = point_of(signature, sample.inputs), sample.kind in ("held_out", "evaluation")
-            where = f"at {describe(point)}" + {"random": ""}.get(sample.kind, f" on the {sample.kind.replace('_', '-')} input")
+            where = f"at {describe(point)}" + {"random": ""}.get(
+                sample.kind, f" on the {sample.kind.replace('_', '-')} input"
+            )
             try:
                 got = self.run(sample.inputs)
             except Exception as error:
@@ -81,7 +85,12 @@ class _Judge:
         """A detector in INT8 may find another number of boxes. Only a task metric can judge that."""
         declared = next(spec.shape for spec in self.bundle.signature.outputs if spec.name == name)
         free = [isinstance(size, str) and size not in self.bundle.signature.dims for size in declared]
-        return bool(self.scores) and len(got) == len(want) and got != want and all(a == b or f for a, b, f in zip(got, want, free))
+        return (
+            bool(self.scores)
+            and len(got) == len(want)
+            and got != want
+            and all(a == b or f for a, b, f in zip(got, want, free))
+        )
 
     def _compare(self, got: Arrays, sample: Sample, where: str) -> None:
         for name, want in sample.outputs.items():
@@ -100,17 +109,22 @@ class _Judge:
             verdict.accuracy, decides = self.scores.result(), self.scores.can_decide()
             accuracy = verdict.accuracy
             if accuracy.drop is not None and not decides:
-                self.parity.notes.append("the reference scores like chance on these labels, so the limit on error decides")
+                self.parity.notes.append(
+                    "the reference scores like chance on these labels, so the limit on error decides"
+                )
             elif accuracy.drop is not None and accuracy.drop > self.bundle.accuracy.max_drop + 1e-9:
                 self.failures.append(
-                    f"{accuracy.metric} falls from {accuracy.reference:.4g} to {accuracy.engine:.4g} on {accuracy.samples} "
+                    f"{accuracy.metric} falls from {accuracy.reference:.4g} to "
+                    f"{accuracy.engine:.4g} on {accuracy.samples} "
                     f"samples, more than max_drop {accuracy.max_drop:g}"
                 )
         for name, error in self.l2.errors().items():
             limit = None if decides and not self.limits.override else self.limits.of(name)
             self.parity.outputs[name] = OutputParity(error=error if math.isfinite(error) else None, limit=limit)
             if limit is not None and not error <= limit:
-                self.failures.append(f"output '{name}' has a relative L2 error of {error:.3g} on unseen data (limit {limit:g})")
+                self.failures.append(
+                    f"output '{name}' has a relative L2 error of {error:.3g} on unseen data (limit {limit:g})"
+                )
         if not self.parity.outputs and not self.failures:
             self.failures.append("no saved sample lies within this target's `dims`, so nothing proves it")
         self.parity.error = max((o.error for o in self.parity.outputs.values() if o.error is not None), default=None)

@@ -1,4 +1,4 @@
-"""The layers that INT8 covers, and what calibration learns of their inputs, in memory that does not grow with the samples."""
+"""The layers that INT8 covers, and what calibration learns of their inputs, in flat memory."""
 
 from __future__ import annotations
 
@@ -36,17 +36,22 @@ def weighted_layers(model: ir.Model) -> list[ir.Node]:
 def multiply_adds(model: ir.Model, bundle: Bundle) -> dict[str, int]:
     """For each product in the graph, attention's included, on one batch."""
     products = [node for node in model.graph if node.op_type in (*PRODUCTS, "LSTM", "GRU", "RNN")]
-    values = [value for node in products for value in (*node.inputs[:2], node.outputs[0]) if not nodes.is_constant(value)]
+    values = [
+        value for node in products for value in (*node.inputs[:2], node.outputs[0]) if not nodes.is_constant(value)
+    ]
     seen = next(layers.watch(model, {value.name for value in values}, bundle.data("calibration")))
     counts = {}
     for node in products:
-        a, b, result = (seen[v.name].shape if v.name in seen else tuple(nodes.sizes(v) or ()) for v in (*node.inputs[:2], node.outputs[0]))
+        a, b, result = (
+            seen[v.name].shape if v.name in seen else tuple(nodes.sizes(v) or ())
+            for v in (*node.inputs[:2], node.outputs[0])
+        )
         if node.op_type in ("Conv", "ConvTranspose"):
             counts[node.name] = math.prod(result if node.op_type == "Conv" else a) * math.prod(b[1:])  # type: ignore[arg-type]
         elif node.op_type in PRODUCTS:
             counts[node.name] = math.prod(result) * a[0 if nodes.attribute(node, "transA") else -1]  # type: ignore[arg-type,operator]
         else:
-            counts[node.name] = math.prod((*a[:2], *b[:2])) * (b[2] + nodes.attribute(node, "hidden_size"))  # type: ignore[arg-type]
+            counts[node.name] = math.prod((*a[:2], *b[:2])) * (b[2] + nodes.attribute(node, "hidden_size"))
     return counts
 
 
@@ -56,6 +61,10 @@ class Statistics:
     def __init__(self, axis: int) -> None:
         self.axis, self.count = axis, 0
         self._rng = np.random.default_rng(0)
+        self.low: np.ndarray
+        self.high: np.ndarray
+        self.total: np.ndarray
+        self.rows: np.ndarray
 
     def add(self, array: np.ndarray) -> None:
         array = np.moveaxis(array, min(self.axis, array.ndim - 1), -1) if array.ndim else array[None]
@@ -63,7 +72,11 @@ class Statistics:
         if rows is None:
             return
         if self.count and rows.shape[1] != len(self.low):  # a dynamic axis: treat it as one channel
-            self.low, self.high, self.total = self.low.min(keepdims=True), self.high.max(keepdims=True), self.total.mean(keepdims=True)
+            self.low, self.high, self.total = (
+                self.low.min(keepdims=True),
+                self.high.max(keepdims=True),
+                self.total.mean(keepdims=True),
+            )
             self.rows, rows = self.rows[:, :1], rows.reshape(-1, 1)
         if not self.count:
             self.low, self.high, self.total = rows[0], rows[0], np.zeros(rows.shape[1])

@@ -74,7 +74,9 @@ def reduce(model: ir.Model, target: Target, bundle: Bundle, folder: Path) -> Red
     result.recipe += "" if chosen is safe else ", then a search"
     live = layers.from_data(model)
     possible = set(half.candidates(model)) & {node.name for node in model.graph if node.outputs[0] in live}
-    result.keep_fp32 = layers.labels(model, (node.name for node in model.graph if node.name in possible - set(chosen)), possible)
+    result.keep_fp32 = layers.labels(
+        model, (node.name for node in model.graph if node.name in possible - set(chosen)), possible
+    )
     result.seconds = round(clock.elapsed, 1)
     files.save(converted(chosen), folder / GRAPH)
     return result

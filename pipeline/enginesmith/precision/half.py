@@ -19,7 +19,9 @@ def candidates(model: ir.Model) -> list[str]:
     tables, names = [matrix.load(backend) for backend in ("onnxruntime", "tensorrt", "tensorrt-rtx")], []
     for node in model.graph:
         schema = nodes.schema_of(node.op_type, nodes.opset(model), node.domain)
-        values = [value for value in (*node.inputs, *node.outputs) if value is not None and (value.name or value.uses())]
+        values = [
+            value for value in (*node.inputs, *node.outputs) if value is not None and (value.name or value.uses())
+        ]
         if schema is None or nodes.subgraphs(node) or not all(nodes.is_tensor(value) for value in values):
             continue
         if node.op_type in ("Shape", "Size", "Cast", "CastLike", "EyeLike") or not _free_inputs(node, schema):
@@ -36,7 +38,9 @@ def _free_inputs(node: ir.Node, schema: object) -> list[int]:
     """The FP32 inputs that take the node's type. Resize's scales, for one, do not."""
     formals = [nodes.formal(schema.inputs, index) for index in range(len(node.inputs))]  # type: ignore[attr-defined]
     floats = [index for index, value in enumerate(node.inputs) if nodes.is_tensor(value, FLOAT)]
-    return [i for i in floats if "tensor(float16)" in nodes.allowed_types(schema, formals[i]) and formals[i].name != "roi"]
+    return [
+        i for i in floats if "tensor(float16)" in nodes.allowed_types(schema, formals[i]) and formals[i].name != "roi"
+    ]
 
 
 def convert(model: ir.Model, chosen: Collection[str]) -> None:
@@ -61,7 +65,9 @@ def convert(model: ir.Model, chosen: Collection[str]) -> None:
             node.replace_input_with(index, half_of(node.inputs[index], node))
         for value in (value for value in node.outputs if nodes.is_tensor(value, FLOAT)):
             # Every reader gets a cast back for now; those in FP16 step round it, and unused casts are swept away.
-            back = ir.node("Cast", [None], {"to": int(FLOAT)}, name=f"{value.name}~Cast", metadata_props=dict(node.metadata_props))
+            back = ir.node(
+                "Cast", [None], {"to": int(FLOAT)}, name=f"{value.name}~Cast", metadata_props=dict(node.metadata_props)
+            )
             wide = back.outputs[0]
             wide.name, wide.type, wide.shape = value.name, ir.TensorType(FLOAT), value.shape
             value.name, value.type = f"{value.name}~half", ir.TensorType(HALF)

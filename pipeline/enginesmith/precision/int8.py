@@ -38,7 +38,9 @@ class Qdq:
         self.statistics = calibration.collect(model, qdq.tensors_to_calibrate(model, self.symmetric), bundle)
         self.in_half: Collection[str] = ()
         self.recipes = [qdq.Recipe("min-max")]
-        smoothings = (0.5, 0.75) if any(node.op_type == "MatMul" for node in calibration.weighted_layers(model)) else (None,)
+        smoothings = (
+            (0.5, 0.75) if any(node.op_type == "MatMul" for node in calibration.weighted_layers(model)) else (None,)
+        )
         for alpha, clipping in itertools.product(smoothings, (False, True)):
             words = ["MSE" if clipping else "min-max", *([f"SmoothQuant {alpha}"] if alpha else []), "bias correction"]
             self.recipes.append(qdq.Recipe(", ".join(words), alpha, clipping, bias_correction=True))
@@ -52,7 +54,9 @@ class Qdq:
         return copy
 
     def quantised(self, made: ir.Model, names: Collection[str]) -> set[str]:
-        return {node.name for node in made.graph if node.name in names and nodes.made_by(node.inputs[1], "DequantizeLinear")}
+        return {
+            node.name for node in made.graph if node.name in names and nodes.made_by(node.inputs[1], "DequantizeLinear")
+        }
 
     def open(self, made: ir.Model) -> Runner:
         if self.target.backend != "onnxruntime":
@@ -85,8 +89,12 @@ class Search:
         self.pinned = layers.matching(model, target.keep_fp32)
         self.layers = [node.name for node in calibration.weighted_layers(model) if node.name not in self.pinned]
         if not self.layers:
-            raise EnginesmithError("there is no convolution or matrix product with weights to quantise; use fp16 or fp32")
-        self.maker: Any = Nncf(graph, model, target, bundle) if target.backend == "openvino" else Qdq(model, target, bundle)
+            raise EnginesmithError(
+                "there is no convolution or matrix product with weights to quantise; use fp16 or fp32"
+            )
+        self.maker: Any = (
+            Nncf(graph, model, target, bundle) if target.backend == "openvino" else Qdq(model, target, bundle)
+        )
         self.attempts: list[Attempt] = []
         self._best: Any = None
         # Errors are multiples of the limit, scaled to its default. A task's budget has no labels here to be tested on.
@@ -121,7 +129,9 @@ class Search:
     @property
     def best(self) -> Attempt:
         """Within the aim, the most INT8 and then the least error. Short of it, the least error."""
-        return min(self.attempts, key=lambda one: (one.share < LEAST_SHARE, max(one.error, self.aim), -one.share, one.error))
+        return min(
+            self.attempts, key=lambda one: (one.share < LEAST_SHARE, max(one.error, self.aim), -one.share, one.error)
+        )
 
     def attempt(self, recipe: Any, kept: Collection[str]) -> float:
         made = self.maker.make(recipe, self.pinned | set(kept))
@@ -147,7 +157,9 @@ class Search:
             search.fewest(most, lambda count: self.attempt(recipe, prefixes[count]) <= self.aim, self.clock)
         best, made = self.best, self._best
         if best.share < LEAST_SHARE:
-            raise EnginesmithError(f"only {best.share:.0%} of the multiply-adds can run in INT8, so this would not be INT8; use fp16")
+            raise EnginesmithError(
+                f"only {best.share:.0%} of the multiply-adds can run in INT8, so this would not be INT8; use fp16"
+            )
         if self.target.is_tensorrt and nodes.opset(self.model) >= 19:  # where Q/DQ takes FP16
             self.maker.in_half = fp16.safe_nodes(self.model, self.target, self.bundle)
             mixed = self.maker.make(best.recipe, self.pinned | best.kept)
@@ -156,9 +168,18 @@ class Search:
         self.maker.save(made, folder)
         in_float = [name for name in self.work if name in best.kept | self.pinned]
         result.keep_fp32 = layers.labels(self.model, in_float, self.layers)
-        result.int8_share, result.error, result.seconds = best.share, min(best.error, 1e30), round(self.clock.elapsed, 1)
+        result.int8_share, result.error, result.seconds = (
+            best.share,
+            min(best.error, 1e30),
+            round(self.clock.elapsed, 1),
+        )
         result.tried = [
-            {"recipe": one.recipe.name, "layers_in_float": len(one.kept), "error": min(one.error, 1e30), "int8_share": one.share}
+            {
+                "recipe": one.recipe.name,
+                "layers_in_float": len(one.kept),
+                "error": min(one.error, 1e30),
+                "int8_share": one.share,
+            }
             for one in self.attempts
         ]
         return result

@@ -20,7 +20,9 @@ def matching(model: ir.Model, patterns: Sequence[str]) -> set[str]:
         found = {node.name for node in model.graph if _matches(node, pattern)}
         if not found:
             known = {name for node in model.graph for name in (node.op_type, nodes.module_of(node)) if name}
-            raise EnginesmithError(f"keep_fp32: '{pattern}' matches no module and no operator; {suggest(pattern, sorted(known))}")
+            raise EnginesmithError(
+                f"keep_fp32: '{pattern}' matches no module and no operator; {suggest(pattern, sorted(known))}"
+            )
         chosen |= found
     return chosen
 
@@ -55,6 +57,8 @@ def from_data(model: ir.Model) -> set[ir.Value]:
     """The values that follow from the inputs' contents, rather than from constants and shapes alone."""
     live = set(model.graph.inputs)
     for node in model.graph:
-        if node.op_type not in ("Shape", "Size") and (nodes.subgraphs(node) or any(value in live for value in node.inputs)):
+        if node.op_type not in ("Shape", "Size") and (
+            nodes.subgraphs(node) or any(value in live for value in node.inputs)
+        ):
             live.update(node.outputs)
     return live

@@ -21,7 +21,17 @@ MOST_BATCHES = 64
 _PRODUCTS = {"Convolution", "GroupConvolution", "ConvolutionBackpropData", "GroupConvolutionBackpropData", "MatMul"}
 _PRODUCTS |= {"LSTMSequence", "GRUSequence"}
 _MOVES = {"Reshape", "Transpose", "Gather", "Squeeze", "Unsqueeze", "StridedSlice", "Slice", "Split", "VariadicSplit"}
-_MOVES |= {"MaxPool", "Concat", "Pad", "Broadcast", "Interpolate", "ReduceMax", "ShuffleChannels", "DepthToSpace", "Convert"}
+_MOVES |= {
+    "MaxPool",
+    "Concat",
+    "Pad",
+    "Broadcast",
+    "Interpolate",
+    "ReduceMax",
+    "ShuffleChannels",
+    "DepthToSpace",
+    "Convert",
+}
 
 
 @dataclass(frozen=True)
@@ -47,7 +57,11 @@ class Nncf:
         self.graph, self.target, self.bundle = graph, target, bundle
         self._results = {node.name: node.outputs[0].name for node in model.graph}
         products = {node.op_type for node in model.graph}
-        self.recipes = TRANSFORMER if {"MatMul", "LayerNormalization"} <= products or {"MatMul", "Softmax"} <= products else CONVOLUTIONAL
+        self.recipes = (
+            TRANSFORMER
+            if {"MatMul", "LayerNormalization"} <= products or {"MatMul", "Softmax"} <= products
+            else CONVOLUTIONAL
+        )
 
     def make(self, recipe: Recipe, kept: Collection[str]) -> Any:
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]  # NNCF would spend seconds importing it
@@ -62,7 +76,11 @@ class Nncf:
         settings = advanced.AdvancedQuantizationParameters(overflow_fix=overflow, batchwise_statistics=False)
         settings.smooth_quant_alphas = advanced.AdvancedSmoothQuantParameters(matmul=recipe.smoothing or -1)
         if recipe.percentile:
-            ends = [ranges.StatisticsCollectorParameters(ranges.StatisticsType.QUANTILE, ranges.AggregatorType.MEAN, quantile_outlier_prob=recipe.percentile)] * 2
+            ends = [
+                ranges.StatisticsCollectorParameters(
+                    ranges.StatisticsType.QUANTILE, ranges.AggregatorType.MEAN, quantile_outlier_prob=recipe.percentile
+                )
+            ] * 2
             settings.activations_range_estimator_params = ranges.RangeEstimatorParameters(*ends)
         located = self._locate(model, kept)
         return nncf.quantize(
@@ -71,19 +89,24 @@ class Nncf:
             subset_size=MOST_BATCHES,
             preset=nncf.QuantizationPreset.MIXED if recipe.mixed else None,
             model_type=nncf.ModelType.TRANSFORMER if recipe.smoothing else None,
-            ignored_scope=nncf.IgnoredScope(names=[op.get_friendly_name() for ops in located.values() for op in ops], validate=False),
+            ignored_scope=nncf.IgnoredScope(
+                names=[op.get_friendly_name() for ops in located.values() for op in ops], validate=False
+            ),
             advanced_parameters=settings,
         )
 
     def _locate(self, model: Any, names: Collection[str]) -> dict[str, list[Any]]:
-        """The operations that each ONNX node became: the one with its result, and the product behind that one's bias."""
+        """The operations that each ONNX node became: the one with its result, and the product behind its bias."""
         makers = {name: op for op in model.get_ops() for port in op.outputs() for name in port.names}
         found = {}
         for name in names:
             ops = [makers[self._results[name]]] if self._results[name] in makers else []
             while ops and len(ops) < 4 and ops[-1].get_type_name() in ("Add", "Multiply", "Transpose", "Reshape"):
                 source = ops[-1].input_value(0)
-                if source.names & set(self._results.values()) or source.get_node().get_type_name() in ("Parameter", "Constant"):
+                if source.names & set(self._results.values()) or source.get_node().get_type_name() in (
+                    "Parameter",
+                    "Constant",
+                ):
                     break
                 ops.append(source.get_node())
             found[name] = ops
@@ -94,11 +117,16 @@ class Nncf:
 
         def is_quantised(op: Any) -> bool:
             source = op.input_value(0).get_node()
-            return source.get_type_name() == "FakeQuantize" or (source.get_type_name() in _MOVES and is_quantised(source))
+            return source.get_type_name() == "FakeQuantize" or (
+                source.get_type_name() in _MOVES and is_quantised(source)
+            )
 
         located = self._locate(openvino.read_graph(self.graph), names)
         ops = {op.get_friendly_name(): op for op in made.get_ops() if op.get_type_name() in _PRODUCTS}
-        products = {name: [ops[op.get_friendly_name()] for op in group if op.get_friendly_name() in ops] for name, group in located.items()}
+        products = {
+            name: [ops[op.get_friendly_name()] for op in group if op.get_friendly_name() in ops]
+            for name, group in located.items()
+        }
         return {name for name, group in products.items() if any(map(is_quantised, group))}
 
     def open(self, made: Any) -> Runner:

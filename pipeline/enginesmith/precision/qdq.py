@@ -51,7 +51,9 @@ def tensors_to_calibrate(model: ir.Model, symmetric: bool) -> list[ir.Value]:
     convolutions = [node for node in weighted_layers(model) if node.op_type == "Conv"]
     values = [add.inputs[other] for add, other in _residuals(convolutions)]
     if not symmetric:
-        values += [_activated(node.outputs[0]) for node in (*convolutions, *(add for add, _ in _residuals(convolutions)))]
+        values += [
+            _activated(node.outputs[0]) for node in (*convolutions, *(add for add, _ in _residuals(convolutions)))
+        ]
     return values
 
 
@@ -96,13 +98,20 @@ class Quantiser:
         for value, group in readers.items():
             seen, alpha = self.statistics[value.name], self.recipe.smoothing or 0
             largest = np.max([np.abs(nodes.constant(node.inputs[1])).max(output_axis(node)) for node in group], 0)  # type: ignore[arg-type]
-            factor = np.maximum(np.maximum(-seen.low, seen.high), 1e-5) ** alpha / np.maximum(largest, 1e-5) ** (1 - alpha)
+            factor = np.maximum(np.maximum(-seen.low, seen.high), 1e-5) ** alpha / np.maximum(largest, 1e-5) ** (
+                1 - alpha
+            )
             factor = np.clip(factor / np.median(factor), 1 / 64, 1024).astype(np.float32)
             norm, g = nodes.made_by(value, "LayerNormalization"), Builder(self.model, group[0])
             affine = [] if norm is None else [one for one in norm.inputs[1:] if one is not None]
-            if affine and len(value.uses()) == len(group) and not value.is_graph_output() and all(map(nodes.is_constant, affine)):
+            if (
+                affine
+                and len(value.uses()) == len(group)
+                and not value.is_graph_output()
+                and all(map(nodes.is_constant, affine))
+            ):
                 for index, one in enumerate(affine, 1):
-                    norm.replace_input_with(index, g.constant(nodes.constant(one) / factor))  # type: ignore[union-attr,operator]
+                    norm.replace_input_with(index, g.constant(nodes.constant(one) / factor))  # type: ignore[union-attr]
                 smoothed = value
                 self.model.graph.insert_before(norm, g.nodes)
             else:
@@ -116,13 +125,22 @@ class Quantiser:
     def _scale(self, scale: Any) -> np.ndarray:
         """TensorRT's scales may become FP16, so they are chosen from what that can hold."""
         scale = np.maximum(np.asarray(scale, np.float32), 2.0**-22)
-        return np.asarray(np.where(scale < 6e4, np.minimum(scale, 6e4).astype(np.float16), scale) if self.symmetric else scale, np.float32)
+        return np.asarray(
+            np.where(scale < 6e4, np.minimum(scale, 6e4).astype(np.float16), scale) if self.symmetric else scale,
+            np.float32,
+        )
 
     def _activation(self, g: Builder, value: ir.Value) -> Any:
         if value not in self._pairs:
-            seen, factor = self.statistics[self._origins.get(value, value.name)], self._factors.get(value, np.float32(1))
+            seen, factor = (
+                self.statistics[self._origins.get(value, value.name)],
+                self._factors.get(value, np.float32(1)),
+            )
             low, high, rows = min((seen.low / factor).min(), 0), max((seen.high / factor).max(), 0), seen.rows / factor
-            options = [self._grid(low * share, high * share) for share in (np.linspace(1, 0.3, 15) if self.recipe.clipping else [1])]
+            options = [
+                self._grid(low * share, high * share)
+                for share in (np.linspace(1, 0.3, 15) if self.recipe.clipping else [1])
+            ]
             scale, zero = min(options, key=lambda option: _squared_error(rows, *option))
             parameters = g.constant(scale), g.constant(zero)
             self._pairs[value] = (g.QuantizeLinear(value, *parameters), *parameters)
@@ -135,7 +153,11 @@ class Quantiser:
         return scale, np.asarray(np.clip(np.round(-low / scale), 0, 255), np.uint8)
 
     def _weights(self, g: Builder, node: ir.Node, source: ir.Value) -> None:
-        weights, axis, top = np.asarray(nodes.constant(node.inputs[1])), output_axis(node), 127 if self.symmetric else 63
+        weights, axis, top = (
+            np.asarray(nodes.constant(node.inputs[1])),
+            output_axis(node),
+            127 if self.symmetric else 63,
+        )
         factor = self._factors.get(source)
         weights = weights if factor is None else weights * np.expand_dims(factor, axis)
         others = tuple(other for other in range(weights.ndim) if other != axis)
@@ -145,13 +167,23 @@ class Quantiser:
         scale = self._scale(np.maximum(scale, np.abs(bias) / input_scale / 2**30) if integer_bias else scale)  # type: ignore[arg-type]
         spread = np.expand_dims(scale, others)
         levels = np.clip(np.round(weights / spread), -top, top)
-        node.replace_input_with(1, g.DequantizeLinear(g.constant(levels.astype(np.int8)), g.constant(scale), g.constant(np.zeros(scale.shape, np.int8)), axis=axis))
+        node.replace_input_with(
+            1,
+            g.DequantizeLinear(
+                g.constant(levels.astype(np.int8)),
+                g.constant(scale),
+                g.constant(np.zeros(scale.shape, np.int8)),
+                axis=axis,
+            ),
+        )
         if self.recipe.bias_correction and node.op_type != "ConvTranspose":
             mean = self.statistics[self._origins.get(source, source.name)].mean / (1 if factor is None else factor)
             bias = self._corrected(g, node, bias, _mean_shift(node, levels * spread - weights, mean))
         if integer_bias:
             step = scale * input_scale
-            node.replace_input_with(2, g.DequantizeLinear(g.constant(np.round(bias / step).astype(np.int32)), g.constant(step), axis=0))
+            node.replace_input_with(
+                2, g.DequantizeLinear(g.constant(np.round(bias / step).astype(np.int32)), g.constant(step), axis=0)
+            )
 
     def _corrected(self, g: Builder, node: ir.Node, bias: np.ndarray | None, shift: np.ndarray) -> np.ndarray | None:
         """Take out of the bias what rounding the weights adds on average."""
@@ -167,7 +199,9 @@ class Quantiser:
 
 def _squared_error(rows: np.ndarray, scale: np.ndarray, zero: np.ndarray) -> float:
     span = np.iinfo(zero.dtype)
-    return float(np.square(np.clip(np.round(rows / scale), span.min - int(zero), span.max - int(zero)) * scale - rows).sum())
+    return float(
+        np.square(np.clip(np.round(rows / scale), span.min - int(zero), span.max - int(zero)) * scale - rows).sum()
+    )
 
 
 def _mean_shift(node: ir.Node, error: np.ndarray, mean: np.ndarray) -> np.ndarray:

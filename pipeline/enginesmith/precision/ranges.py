@@ -18,7 +18,14 @@ LOWEST = 2.0**-14  # below this FP16 has fewer than its 11 bits
 LONG_SUM = 1024
 EXACT_INTEGERS = 2048
 
-_SQUARING = {"LayerNormalization", "InstanceNormalization", "GroupNormalization", "RMSNormalization", "ReduceL2", "LpNormalization"}
+_SQUARING = {
+    "LayerNormalization",
+    "InstanceNormalization",
+    "GroupNormalization",
+    "RMSNormalization",
+    "ReduceL2",
+    "LpNormalization",
+}
 _SUMMING = {"ReduceSum", "ReduceMean", "GlobalAveragePool", "ReduceL1", "ReduceL2"}
 _ALWAYS = {"CumSum", "Range", "NonMaxSuppression", "RoiAlign", "DFT", "STFT", "Det", "Mod"}
 _STEEP_NEAR_ZERO = {"Div": 1, "Reciprocal": 0, "Log": 0}
@@ -41,7 +48,10 @@ class Range:
             sizes = sizes[np.isfinite(sizes)]
             top = sizes.max(initial=0)
         self.highest, self.total = max(self.highest, float(top)), max(self.total, float(sizes.sum(dtype=np.float64)))
-        self.least, self.size = min(self.least, float(sizes.min(initial=np.inf, where=sizes > 0))), max(self.size, array.size)
+        self.least, self.size = (
+            min(self.least, float(sizes.min(initial=np.inf, where=sizes > 0))),
+            max(self.size, array.size),
+        )
 
     @property
     def fits(self) -> bool:
@@ -71,20 +81,33 @@ def unsafe_nodes(model: ir.Model, ranges: dict[str, Range]) -> set[str]:
         tiny = any(nodes.is_constant(x) and x.name in risky and ranges[x.name].highest < 1 for x in node.inputs)
         if (tiny and node.op_type in ("Add", "Max", "Clip")) or (node.op_type in _CARRYING and given[0] in guarded):
             guarded.add(result)
-        if node.op_type in _STEEP_NEAR_ZERO and ranges.get(name := given[_STEEP_NEAR_ZERO[node.op_type]], Range()).least < LOWEST:
+        if (
+            node.op_type in _STEEP_NEAR_ZERO
+            and ranges.get(name := given[_STEEP_NEAR_ZERO[node.op_type]], Range()).least < LOWEST
+        ):
             risky.add(name)
-        if node.op_type == "Cast" and not node.inputs[0].dtype.is_floating_point() and ranges.get(result, Range()).highest > EXACT_INTEGERS:
+        if (
+            node.op_type == "Cast"
+            and not node.inputs[0].dtype.is_floating_point()
+            and ranges.get(result, Range()).highest > EXACT_INTEGERS
+        ):
             risky.add(result)
         count = max(ranges.get(result, Range()).size, 1)
         if (
             node.op_type in _ALWAYS
-            or not any(value in live for value in node.outputs)  # sizes and tables are cheap, and often need their digits
+            or not any(
+                value in live for value in node.outputs
+            )  # sizes and tables are cheap, and often need their digits
             or (node.op_type in _SQUARING and first.highest**2 > HIGHEST)
             or (node.op_type in _SUMMING and (first.total / count > HIGHEST or first.size / count > LONG_SUM))
         ):
             kept.add(node.name)
     risky |= guarded
-    return kept | {node.name for node in model.graph if any(x is not None and x.name in risky for x in (*node.inputs, *node.outputs))}
+    return kept | {
+        node.name
+        for node in model.graph
+        if any(x is not None and x.name in risky for x in (*node.inputs, *node.outputs))
+    }
 
 
 def _coordinates(model: ir.Model) -> set[str]:
@@ -95,7 +118,11 @@ def _coordinates(model: ir.Model) -> set[str]:
         if node.op_type == "GridSample":
             kept.add(node.name)
             wanted.add(node.inputs[1])
-        elif to_integer or node.op_type in ("Floor", "Ceil", "Round") or (node.op_type not in _MIXING and wanted & set(node.outputs)):
+        elif (
+            to_integer
+            or node.op_type in ("Floor", "Ceil", "Round")
+            or (node.op_type not in _MIXING and wanted & set(node.outputs))
+        ):
             kept.add(node.name)
             wanted.update(value for value in node.inputs if nodes.is_tensor(value, FLOAT))
     return kept

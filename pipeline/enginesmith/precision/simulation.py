@@ -21,7 +21,12 @@ def with_rounding(model: ir.Model) -> bool:
     """Turn each FP16 tensor into an FP32 one that is rounded to FP16. False if there is none."""
     tidying.infer_types(model)
     graph = model.graph
-    if any(nodes.is_tensor(value, HALF) for node in graph if nodes.subgraphs(node) for value in (*node.inputs, *node.outputs)):
+    if any(
+        nodes.is_tensor(value, HALF)
+        for node in graph
+        if nodes.subgraphs(node)
+        for value in (*node.inputs, *node.outputs)
+    ):
         return False
     halves = [value for node in graph for value in node.outputs if nodes.is_tensor(value, HALF)]
     if not halves:
@@ -36,7 +41,9 @@ def with_rounding(model: ir.Model) -> bool:
         if node.op_type == "Cast":
             node.attributes["to"] = ir.AttrInt64("to", int(FLOAT))
         elif "value" in node.attributes:
-            node.attributes["value"] = ir.AttrTensor("value", ir.tensor(node.attributes["value"].value.numpy().astype(np.float32)))
+            node.attributes["value"] = ir.AttrTensor(
+                "value", ir.tensor(node.attributes["value"].value.numpy().astype(np.float32))
+            )
         if node.op_type in _EXACT:
             continue
         down = ir.node("Cast", [None], {"to": int(HALF)})
@@ -50,7 +57,20 @@ def with_rounding(model: ir.Model) -> bool:
 
 
 # These only move values that are rounded already.
-_EXACT = {"Reshape", "Transpose", "Gather", "Slice", "Concat", "Split", "Squeeze", "Unsqueeze", "Expand", "Relu", "MaxPool", "Pad"}
+_EXACT = {
+    "Reshape",
+    "Transpose",
+    "Gather",
+    "Slice",
+    "Concat",
+    "Split",
+    "Squeeze",
+    "Unsqueeze",
+    "Expand",
+    "Relu",
+    "MaxPool",
+    "Pad",
+}
 
 
 def open_model(model: ir.Model) -> Runner:
@@ -63,7 +83,10 @@ def open_model(model: ir.Model) -> Runner:
 def verify_graph(graph: Path, target: Target, bundle: Bundle) -> Verdict:
     """For a target whose engine cannot run here."""
     model = files.load(graph)
-    if any(node.domain not in ("", "ai.onnx", "com.microsoft") or not nodes.schema_of(node.op_type, nodes.opset(model)) for node in nodes.walk(model)):
+    if any(
+        node.domain not in ("", "ai.onnx", "com.microsoft") or not nodes.schema_of(node.op_type, nodes.opset(model))
+        for node in nodes.walk(model)
+    ):
         verdict = Verdict()
         verdict.parity.notes.append("the graph holds a plugin, which only TensorRT can run, so it was not compared")
         return verdict

@@ -25,8 +25,10 @@ def throughput_of(target: TargetReport) -> float:
 
 
 def by_latency(targets: Iterable[TargetReport]) -> list[TargetReport]:
-    """The verified targets, best first: real before stand-in, the model's whole range before a narrowed one, then fastest."""
-    return sorted((t for t in targets if t.status == "verified"), key=lambda t: (bool(t.stand_ins), bool(t.dims), latency_of(t)))
+    """The verified targets: real before stand-in, the whole range before a narrowed one, then fastest first."""
+    return sorted(
+        (t for t in targets if t.status == "verified"), key=lambda t: (bool(t.stand_ins), bool(t.dims), latency_of(t))
+    )
 
 
 def baseline_device(target: TargetReport) -> str:
@@ -54,8 +56,14 @@ def conclude(report: Report) -> None:
     report.recommended_for_throughput = max(timed, key=throughput_of).name if timed else None
     report.warnings = [warning for warning in report.warnings if _NO_GAIN not in warning]
     for target in (target for target in ranked if target.benchmarks and target.precision != "fp32"):
-        alike = (t for t in ranked if (t.backend, t.device, t.dims, t.precision) == (target.backend, target.device, target.dims, "fp32"))
+        alike = (
+            t
+            for t in ranked
+            if (t.backend, t.device, t.dims, t.precision) == (target.backend, target.device, target.dims, "fp32")
+        )
         if (plain := next(alike, None)) and latency_of(target) > 0.95 * latency_of(plain):
             features = " ".join(report.host.get("cpu", {}).get("features", ()))
             slow_cpu = target.precision == "int8" and target.device == "cpu" and "vnni" not in features
-            report.warnings.append(f"{target.name} {_NO_GAIN} over {plain.name}" + (": this CPU lacks VNNI" if slow_cpu else ""))
+            report.warnings.append(
+                f"{target.name} {_NO_GAIN} over {plain.name}" + (": this CPU lacks VNNI" if slow_cpu else "")
+            )

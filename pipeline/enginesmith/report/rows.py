@@ -14,7 +14,11 @@ NOT_FIT = "not fit to ship"
 def size(count: float | None) -> str:
     if count is None:
         return ""
-    return next(f"{count / unit:.3g} {name}" for name, unit in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3), ("B", 1)) if count >= unit or unit == 1)
+    return next(
+        f"{count / unit:.3g} {name}"
+        for name, unit in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3), ("B", 1))
+        if count >= unit or unit == 1
+    )
 
 
 def target_cells(report: Report, target: TargetReport) -> list[str]:
@@ -31,11 +35,16 @@ def target_cells(report: Report, target: TargetReport) -> list[str]:
 
 
 def target_notes(target: TargetReport) -> list[str]:
-    notes, accuracy, reduction = [*filter(None, [target.reason]), *target.parity.notes], target.accuracy, target.reduction
+    notes, accuracy, reduction = (
+        [*filter(None, [target.reason]), *target.parity.notes],
+        target.accuracy,
+        target.reduction,
+    )
     if accuracy.drop_interval:
         notes.append(
             f"{accuracy.metric} {accuracy.engine:.4g} against {accuracy.reference:.4g} on {accuracy.samples} samples "
-            f"(drop {accuracy.drop:.3g}, 95% interval {accuracy.drop_interval[0]:.3g} to {accuracy.drop_interval[1]:.3g})"
+            f"(drop {accuracy.drop:.3g}, 95% interval "
+            f"{accuracy.drop_interval[0]:.3g} to {accuracy.drop_interval[1]:.3g})"
         )
     if reduction and reduction.int8_share is not None:
         notes.append(f"{reduction.int8_share:.0%} of multiply-adds in INT8 ({reduction.recipe})")
@@ -43,7 +52,9 @@ def target_notes(target: TargetReport) -> list[str]:
 
 
 def stand_in_notice(report: Report) -> str | None:
-    kinds = " and ".join({"weights": "random weights", "data": "synthetic calibration data"}[kind] for kind in report.stand_ins)
+    kinds = " and ".join(
+        {"weights": "random weights", "data": "synthetic calibration data"}[kind] for kind in report.stand_ins
+    )
     return f"* Built on stand-ins ({kinds}): these engines are {NOT_FIT}." if kinds else None
 
 
@@ -51,5 +62,7 @@ def grouped(findings: Iterable[Finding]) -> list[tuple[Finding, int]]:
     """One finding for each line and cause, with the number of nodes."""
     groups: dict[object, list[Finding]] = {}
     for finding in findings:
-        groups.setdefault((finding.backend, finding.op, finding.source, finding.reason, finding.resolution), []).append(finding)
+        groups.setdefault((finding.backend, finding.op, finding.source, finding.reason, finding.resolution), []).append(
+            finding
+        )
     return [(group[0], len(group)) for group in groups.values()]

@@ -6,7 +6,9 @@ import json
 import os
 import re
 
-_SECRET_NAME = re.compile(r"TOKEN|SECRET|PASS(WORD|WD|PHRASE)?($|_)|CREDENTIAL|(^|_|API)KEY($|_)|AUTH($|_)|DSN|WEBHOOK", re.IGNORECASE)
+_SECRET_NAME = re.compile(
+    r"TOKEN|SECRET|PASS(WORD|WD|PHRASE)?($|_)|CREDENTIAL|(^|_|API)KEY($|_)|AUTH($|_)|DSN|WEBHOOK", re.IGNORECASE
+)
 _PASSWORD_IN_URL = re.compile(r"(?<=://)[^\s/:@\"]+:[^\s/@\"]+@")
 _SHORTEST = 8  # shorter values, such as `ema` or `true`, turn up by chance
 
@@ -14,7 +16,12 @@ _SHORTEST = 8  # shorter values, such as `ema` or `true`, turn up by chance
 def redact(text: str) -> str:
     """Works on plain text and on JSON."""
     for name, value in sorted(os.environ.items(), key=lambda item: -len(item[1])):
-        if len(value) >= _SHORTEST and _SECRET_NAME.search(name) and not value.isdecimal() and not os.path.exists(value):
+        if (
+            len(value) >= _SHORTEST
+            and _SECRET_NAME.search(name)
+            and not value.isdecimal()
+            and not os.path.exists(value)
+        ):
             for form in {value, json.dumps(value, ensure_ascii=False)[1:-1]}:
                 text = text.replace(form, f"${{{name}}}")
     return _PASSWORD_IN_URL.sub("***@", text)

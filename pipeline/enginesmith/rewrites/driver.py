@@ -21,15 +21,14 @@ from enginesmith.rewrites.rule import Rewrite
 from enginesmith.support.checker import INVALID, Checker, Gap
 
 FAMILIES = (
-    "bitwise", "folding", "fourier", "masks", "matrices", "padding", "pooling", "recurrent", "regions", "resizing", "sampling",
-    "scatter", "sequences", "top_k",
+    "bitwise", "folding", "fourier", "masks", "matrices", "padding", "pooling", "recurrent", "regions",
+    "resizing", "sampling", "scatter", "sequences", "top_k",
 )  # fmt: skip
 ENTRY_POINTS = "enginesmith.rewrites"
 _DEEPEST = 6  # rewrites of what rewrites made
-_BEFORE_IT = "Deploy the part before it with model.method or `outputs`, and do this step in your own code"
+_BEFORE_IT = "Deploy the part before it, by naming its last submodule in model.until, and do this step in your own code"
 _ADVICE = {
-    "NonMaxSuppression": "Deploy the part before it: set model.method to `backbone`, or to `head` of a detector "
-    "(docs/operators.md), and run NMS in your own code",
+    "NonMaxSuppression": f"{_BEFORE_IT}. For torchvision's one-stage detectors that is `until: head`",
     **dict.fromkeys(("NonZero", "Unique", "Compress"), f"The size of its result depends on the data. {_BEFORE_IT}"),
 }
 
@@ -47,7 +46,9 @@ def all_rewrites(references: Iterable[str] = ()) -> list[Rewrite]:
     for origin, found in given:
         for rule in found if isinstance(found, list | tuple) else [found]:
             if not isinstance(rule, Rewrite):
-                raise ConfigError(f"rewrites: {origin} is no rewrite; decorate it with @enginesmith.rewrites.rewrite(OP)")
+                raise ConfigError(
+                    f"rewrites: {origin} is no rewrite; decorate it with @enginesmith.rewrites.rewrite(OP)"
+                )
             rules.append(rule)
     return rules + built_in()
 
@@ -56,7 +57,9 @@ def close_gaps(model: ir.Model, checker: Checker, rules: Sequence[Rewrite] | Non
     """One finding for each node of the graph as it was given. With no rules, the graph is left alone."""
     findings: list[Finding] = []
     open_gaps: list[tuple[ir.Node, Finding, str | None]] = []
-    pending: collections.deque[tuple[ir.Node, Finding | None, int]] = collections.deque((n, None, 0) for n in nodes.walk(model))
+    pending: collections.deque[tuple[ir.Node, Finding | None, int]] = collections.deque(
+        (n, None, 0) for n in nodes.walk(model)
+    )
     while pending:
         node, origin, depth = pending.popleft()
         if node.graph is None:
@@ -106,7 +109,9 @@ def _apply(
             with Builder(model, node).arithmetic() as g:
                 g.replace(node, rule.lower(g, node))
         except Exception as error:
-            declined = declined or (str(error) if isinstance(error, Decline) else f"{rule.name} failed: {usercode.blamed(error)}")
+            declined = declined or (
+                str(error) if isinstance(error, Decline) else f"{rule.name} failed: {usercode.blamed(error)}"
+            )
             for new in g.nodes:  # let go of the graph's values
                 for index in range(len(new.inputs) if new.graph is None else 0):
                     new.replace_input_with(index, None)
@@ -116,8 +121,14 @@ def _apply(
 
 
 def _finding(node: ir.Node, checker: Checker, reason: str, resolution: str) -> Finding:
-    place = {"node": node.name or node.outputs[0].name, "module": nodes.module_of(node), "source": nodes.source_of(node)}
-    return Finding.model_validate({"backend": checker.target.backend, "op": node.op_type, "reason": reason, "resolution": resolution, **place})
+    place = {
+        "node": node.name or node.outputs[0].name,
+        "module": nodes.module_of(node),
+        "source": nodes.source_of(node),
+    }
+    return Finding.model_validate(
+        {"backend": checker.target.backend, "op": node.op_type, "reason": reason, "resolution": resolution, **place}
+    )
 
 
 def make_runnable(model: ir.Model, rules: Sequence[Rewrite] | None = None) -> bool:

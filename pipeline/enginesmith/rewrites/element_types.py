@@ -1,4 +1,4 @@
-"""An operator that lacks a type computes in one that holds it: uint8 in int32, with its wrap-around; float64 in float32."""
+"""An operator that lacks a type computes in another: uint8 in int32, wrapping round, and float64 in float32."""
 
 from __future__ import annotations
 
@@ -17,7 +17,20 @@ _CARRIERS = {
     **dict.fromkeys(("bool", "uint8", "int8", "int16", "uint16"), _T.INT32),
     **dict.fromkeys(("uint32", "uint64"), _T.INT64),
 }
-_OVERFLOWS = {"Add", "Sub", "Mul", "Neg", "Abs", "Pow", "MatMul", "CumSum", "ReduceSum", "ReduceProd", "BitwiseNot", "Cast"}
+_OVERFLOWS = {
+    "Add",
+    "Sub",
+    "Mul",
+    "Neg",
+    "Abs",
+    "Pow",
+    "MatMul",
+    "CumSum",
+    "ReduceSum",
+    "ReduceProd",
+    "BitwiseNot",
+    "Cast",
+}
 
 
 def for_gap(when: tuple[str, ...]) -> list[Rewrite]:
@@ -44,14 +57,19 @@ def _retyping(kind: str) -> Any:
         if node.meta.get(LOSSLESS) or nodes.subgraphs(node):
             raise Decline(f"a {kind} tensor is needed here")
         schema = nodes.schema_of(node.op_type, g.opset)
-        free = [f"tensor({carrier.name.lower()})" in nodes.allowed_types(schema, nodes.formal(schema.inputs, i)) for i in range(len(node.inputs))]
+        free = [
+            f"tensor({carrier.name.lower()})" in nodes.allowed_types(schema, nodes.formal(schema.inputs, i))
+            for i in range(len(node.inputs))
+        ]
         operands = [g.widen(x, carrier) if can and is_narrow(x) else x for x, can in zip(node.inputs, free)]
         attributes = nodes.attributes(node)
         if node.op_type == "Cast" and is_narrow(node.outputs[0]):
             attributes["to"] = int(carrier)
         elif node.op_type == "ConstantOfShape":
             attributes["value"] = attributes["value"].numpy().astype(carrier.numpy())
-        elif all(new is old for new, old in zip(operands, node.inputs)) or (node.op_type == "Cast" and node.inputs[0].is_graph_input()):
+        elif all(new is old for new, old in zip(operands, node.inputs)) or (
+            node.op_type == "Cast" and node.inputs[0].is_graph_input()
+        ):
             raise Decline(f"{node.op_type} cannot take {carrier.numpy()} for {kind}")
         results = g.op(node.op_type, *operands, outputs=len(node.outputs), **attributes)
         return [narrowed(g, node, *pair) for pair in zip(results if len(node.outputs) > 1 else [results], node.outputs)]

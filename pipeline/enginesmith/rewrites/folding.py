@@ -18,7 +18,11 @@ def window_settings(node: ir.Node, rank: int) -> tuple[list[int], list[int], lis
     if nodes.attribute(node, "auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
         raise Decline("it pads by auto_pad")
     ones = [1] * rank
-    return nodes.attribute(node, "strides", ones), nodes.attribute(node, "dilations", ones), nodes.attribute(node, "pads", [0] * 2 * rank)
+    return (
+        nodes.attribute(node, "strides", ones),
+        nodes.attribute(node, "dilations", ones),
+        nodes.attribute(node, "pads", [0] * 2 * rank),
+    )
 
 
 @rewrite("Col2Im")

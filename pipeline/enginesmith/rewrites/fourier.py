@@ -19,10 +19,12 @@ LONGEST = 4096  # the matrix holds the square of this
 @rewrite("DFT")
 def dft_by_matrices(g: Builder, node: ir.Node) -> Any:
     x, length, axis_input = (nodes.operand(node, index) for index in range(3))
-    axes = [nodes.attribute(node, "axis", 1 if g.opset < 20 else -2)] if axis_input is None else nodes.integers(axis_input)
+    axes = (
+        [nodes.attribute(node, "axis", 1 if g.opset < 20 else -2)] if axis_input is None else nodes.integers(axis_input)
+    )
     if axes is None or not isinstance(parts := g.size(x, -1), int):
         raise Decline("its axis, or whether its input is real, is not fixed")
-    axis, dtype = axes[0] % g.rank(x), x.dtype  # type: ignore[union-attr]
+    axis, dtype = axes[0] % g.rank(x), x.dtype
     inverse, onesided = nodes.attribute(node, "inverse"), nodes.attribute(node, "onesided")
     given, to_real = g.size(x, axis), inverse and onesided
     size = (2 * (given - 1) if to_real else given) if length is None else g.entries(g.Reshape(length, [1]), 1)[0]
@@ -34,7 +36,9 @@ def dft_by_matrices(g: Builder, node: ir.Node) -> Any:
     angles = g.cast(turns, dtype) * (2 * math.pi if inverse else -2 * math.pi) / g.cast(size, dtype)
     weight = g.cast(g.Less(sources, size), dtype)  # a longer input is cut
     if to_real:  # every bin but the first and the middle one stands for its mirror image too
-        weight = g.cast(g.LessOrEqual(2 * sources, size), dtype) + g.cast(g.And(g.Greater(sources, 0), g.Less(2 * sources, size)), dtype)
+        weight = g.cast(g.LessOrEqual(2 * sources, size), dtype) + g.cast(
+            g.And(g.Greater(sources, 0), g.Less(2 * sources, size)), dtype
+        )
     weight = weight / g.cast(size, dtype) if inverse else weight
     cosines, sines = g.Cos(angles) * weight, g.Sin(angles) * weight
 

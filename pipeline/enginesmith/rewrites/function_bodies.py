@@ -1,4 +1,4 @@
-"""The ONNX standard defines many operators by a body of simpler ones, which serves where a backend lacks the operator."""
+"""The ONNX standard defines many operators by a body of simpler ones, which serves where one is lacking."""
 
 from __future__ import annotations
 
@@ -25,7 +25,10 @@ def _body(node: ir.Node, schema: Any, opset: int) -> ir.Function:
     if version is None:
         raise Decline(f"the standard has no body for it at opset {opset}")
     if dependent:
-        types = [(onnx.TypeProto() if x is None else ir.serde.serialize_value(x).type).SerializeToString() for x in node.inputs]
+        types = [
+            (onnx.TypeProto() if x is None else ir.serde.serialize_value(x).type).SerializeToString()
+            for x in node.inputs
+        ]
         proto = ir.serde.serialize_node(node).SerializeToString()
         content = schema.get_context_dependent_function_with_opset_version(version, proto, types)
     else:
@@ -42,9 +45,11 @@ def _expand(g: Builder, node: ir.Node) -> Any:
     for step in body:
         if nodes.subgraphs(step):
             raise Decline("its definition in the standard has branches")
-        settings = {name: given.get(a.ref_attr_name) if a.is_ref() else a.value for name, a in step.attributes.items()}
+        settings: dict[str, Any] = {
+            name: given.get(a.ref_attr_name) if a.is_ref() else a.value for name, a in step.attributes.items()
+        }
         settings = {name: value.decode() if isinstance(value, bytes) else value for name, value in settings.items()}
-        operands = [values.get(value) for value in step.inputs]
+        operands: list[Any] = [values.get(value) for value in step.inputs]
         if step.op_type == "Constant":
             (value,) = settings.values()
             results = g.constant(value.numpy() if hasattr(value, "numpy") else value)

@@ -70,5 +70,7 @@ def raise_opset(model: ir.Model) -> None:
     try:
         version_converter.convert_version(model, 20, fallback=True)
     except Exception as error:
-        raise EnginesmithError(f"opset {old} cannot be converted to 20 ({brief(error)}); export the model again") from error
+        raise EnginesmithError(
+            f"opset {old} cannot be converted to 20 ({brief(error)}); export the model again"
+        ) from error
     tidying.infer_types(model)

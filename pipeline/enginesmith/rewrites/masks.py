@@ -18,9 +18,9 @@ from enginesmith.rewrites.rule import rewrite
 _T = ir.DataType
 _ROW_WISE = set(
     """Abs Add And AveragePool BatchNormalization Cast Ceil Clip ConstantOfShape Conv Cos Div Elu Equal Erf Exp Expand
-    Flatten Floor GatherND Gelu Gemm Greater GreaterOrEqual HardSigmoid HardSwish Identity LeakyRelu Less LessOrEqual Log
-    MatMul Max MaxPool Min Mod Mul Neg Not Or PRelu Pow Reciprocal Relu Reshape Round Sigmoid Sign Sin Softplus Sqrt
-    Squeeze Sub Tanh Transpose Unsqueeze Where""".split()  # noqa: SIM905
+    Flatten Floor GatherND Gelu Gemm Greater GreaterOrEqual HardSigmoid HardSwish Identity LeakyRelu Less
+    LessOrEqual Log MatMul Max MaxPool Min Mod Mul Neg Not Or PRelu Pow Reciprocal Relu Reshape Round Sigmoid Sign Sin
+    Softplus Sqrt Squeeze Sub Tanh Transpose Unsqueeze Where""".split()  # noqa: SIM905
 )
 # These may not work along the rows' axis. The number is their default axis.
 _AXIAL = {"Gather": 0, "Concat": 0, "Split": 0, "Softmax": -1, "LogSoftmax": -1, "LayerNormalization": -1, "ArgMax": 0}
@@ -35,7 +35,11 @@ class _Rows:
         # The exporter names the number only from where the positions are used.
         positions = start.outputs[0]
         turned = [node.outputs[0] for node in positions.consumers() if node.op_type == "Transpose"]
-        used = [value for one in turned for value in (one, *(node.outputs[0] for node in one.consumers() if node.op_type == "GatherND"))]
+        used = [
+            value
+            for one in turned
+            for value in (one, *(node.outputs[0] for node in one.consumers() if node.op_type == "GatherND"))
+        ]
         names = [value.shape[0] for value in used if value.shape and str(value.shape[0]) != "None"]
         if not names or not positions.shape or isinstance(names[0], int):
             raise Decline("the graph does not name the number of positions")
@@ -61,11 +65,13 @@ class _Rows:
         axis = self.axis(first) if first in self.values else None
         if op == "Shape" or (op in _ON_SIZES and not self.values & set(node.inputs)):
             self.sizes.update(node.outputs)
-        elif op == "ScatterND" and axis is None and self.axis(node.inputs[1]) == 0:
+        elif (op == "ScatterND" and axis is None and self.axis(node.inputs[1]) == 0) or (
+            op in _NEUTRAL and axis is not None and self.axis(node.outputs[0]) is None
+        ):
             self.sinks.append(node)
-        elif op in _NEUTRAL and axis is not None and self.axis(node.outputs[0]) is None:
-            self.sinks.append(node)
-        elif (op in _ROW_WISE or op in _NEUTRAL or self._keeps_off(node, axis)) and all(self.axis(x) is not None for x in node.outputs):
+        elif (op in _ROW_WISE or op in _NEUTRAL or self._keeps_off(node, axis)) and all(
+            self.axis(x) is not None for x in node.outputs
+        ):
             if op == "GatherND" and axis is not None:
                 raise Decline("the selected rows are indexed")
             self.values.update(node.outputs)
@@ -94,7 +100,9 @@ def compute_every_position(g: Builder, node: ir.Node) -> Any:
     positions = g.Concat(*(g.reshape(part, [1, count]) for part in coordinates), axis=0)
     for sink in rows.sinks:
         with Builder(g.model, sink).arithmetic() as local:
-            local.replace(sink, _scatter(local, sink, valid) if sink.op_type == "ScatterND" else _reduce(local, sink, valid, rows))
+            local.replace(
+                sink, _scatter(local, sink, valid) if sink.op_type == "ScatterND" else _reduce(local, sink, valid, rows)
+            )
         g.touched += local.nodes
     return positions
 

@@ -1,4 +1,7 @@
-"""Pooling with indices, dilation or a dropped last window, and MaxUnpool. Scratch memory is one kernel side times the result."""
+"""Pooling with indices, dilation or a dropped last window, and MaxUnpool.
+
+Scratch memory is one side of the kernel times the result.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ from enginesmith.rewrites.folding import window_settings
 from enginesmith.rewrites.rule import rewrite
 
 
-def _windows(g: Builder, node: ir.Node) -> Iterator[tuple[int, Any, Any, Any]]:
+def _windows(g: Builder, node: ir.Node) -> Iterator[tuple[Any, ...]]:
     """For each axis, last first: the [window, tap] positions, and which lie in the input and in its padding too."""
     kernel = nodes.attribute(node, "kernel_shape")
     rank = len(kernel)
@@ -72,5 +75,5 @@ def unpool_by_scattering(g: Builder, node: ir.Node) -> Any:
     sizes[2:] = [(sizes[2 + a] - 1) * strides[a] + (kernel[a] - pads[a] - pads[rank + a]) for a in range(rank)]
     if shape is not None:
         sizes = g.entries(shape, rank + 2)
-    zeros = g.expand(g.constant(0, x.dtype), [g.product(sizes)])  # type: ignore[union-attr]
+    zeros = g.expand(g.constant(0, x.dtype), [g.product(sizes)])
     return g.reshape(g.ScatterElements(zeros, g.Reshape(indices, [-1]), g.Reshape(x, [-1])), sizes)

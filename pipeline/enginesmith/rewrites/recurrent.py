@@ -20,14 +20,16 @@ def recur_time_first(g: Builder, node: ir.Node) -> Any:
     count = 3 if node.op_type == "LSTM" else 2
     if not settings.pop("layout", 0):
         raise Decline("it is not batch-first")
-    swapped = [x if x is None or index not in (0, 5, 6) else g.Transpose(x, perm=[1, 0, 2]) for index, x in enumerate(operands)]
+    swapped = [
+        x if x is None or index not in (0, 5, 6) else g.Transpose(x, perm=[1, 0, 2]) for index, x in enumerate(operands)
+    ]
     steps, *states = g.op(node.op_type, *swapped[: 5 + count], outputs=count, **settings)
     return g.Transpose(steps, perm=[2, 0, 1, 3]), *(g.Transpose(state, perm=[1, 0, 2]) for state in states)
 
 
 @rewrite("LSTM", "GRU", "RNN")
 def recur_without_lengths(g: Builder, node: ir.Node) -> Any:
-    """Run forwards over the padding too, with a reverse direction's sequences reversed first, and pick the results out."""
+    """Run forwards over the padding too, on reversed sequences for a reverse direction, and pick the results out."""
     x, weights, recurrence, bias, lengths, *initial = (nodes.operand(node, index) for index in range(8))
     settings, is_lstm = nodes.attributes(node), node.op_type == "LSTM"
     if lengths is None or settings.keys() & {"clip", "activation_alpha"} or (is_lstm and "activations" in settings):
@@ -42,14 +44,22 @@ def recur_without_lengths(g: Builder, node: ir.Node) -> Any:
 
     results = []
     for way, backwards in enumerate(ways):
-        own = [None if value is None else g.slice(value, 0, way, way + 1) for value in (weights, recurrence, bias, *initial)]
+        own = [
+            None if value is None else g.slice(value, 0, way, way + 1)
+            for value in (weights, recurrence, bias, *initial)
+        ]
         order = g.Where(past, times, last - times)
         steps = at(x, order) if backwards else x
         if is_lstm:  # one more feature marks the padding, where it shuts the input gate and holds the cell
             holding = np.repeat([-_SHUT, 0, _SHUT, 0], hidden).reshape(1, -1, 1)
-            steps, own[0] = g.Concat(steps, g.cast(past, x.dtype), axis=2), g.Concat(own[0], g.constant(holding, x.dtype), axis=2)  # type: ignore[union-attr]
+            steps, own[0] = (
+                g.Concat(steps, g.cast(past, x.dtype), axis=2),
+                g.Concat(own[0], g.constant(holding, x.dtype), axis=2),
+            )
         chosen = activations and activations[way * len(activations) // len(ways) :][: len(activations) // len(ways)]
-        steps, _, *cell = g.op(node.op_type, steps, *own[:3], None, *own[3:], outputs=2 + is_lstm, activations=chosen, **settings)
+        steps, _, *cell = g.op(
+            node.op_type, steps, *own[:3], None, *own[3:], outputs=2 + is_lstm, activations=chosen, **settings
+        )
         steps = g.Squeeze(steps, axes=[1])
         masked = g.Where(past, 0, at(steps, order) if backwards else steps)
         results.append([g.Unsqueeze(masked, axes=[1]), at(steps, g.Max(last, 0)), *cell])

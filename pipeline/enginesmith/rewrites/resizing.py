@@ -39,18 +39,26 @@ def resize_by_matrices(g: Builder, node: ir.Node) -> Any:
     factors = None if sizes is not None else nodes.constant(scales)
     if sizes is None and factors is None:
         raise Decline("its scales are not constant")
-    source, before, after = x, x.shape, node.outputs[0].shape  # type: ignore[union-attr]
+    source, before, after = x, x.shape, node.outputs[0].shape
     for position, axis in enumerate(axes):
         old = g.size(source, axis)
         if factors is None:
             unchanged = after is not None and str(before[axis]) == str(after[axis]) != "None"
-            new = after[axis] if after is not None and isinstance(after[axis], int) else g.entries(sizes, len(axes))[position]
+            new = (
+                after[axis]
+                if after is not None and isinstance(after[axis], int)
+                else g.entries(sizes, len(axes))[position]
+            )
             scale = g.cast(new, FLOAT) / g.cast(old, FLOAT)
         else:
             unchanged, scale = factors[position] == 1, g.constant(factors[position])
-            new = int(old * factors[position]) if isinstance(old, int) else g.cast(g.Floor(g.cast(old, FLOAT) * scale), INT64)
+            new = (
+                int(old * factors[position])
+                if isinstance(old, int)
+                else g.cast(g.Floor(g.cast(old, FLOAT) * scale), INT64)
+            )
         if not unchanged:
-            x = mix_axis(g, x, axis, g.cast(_weights(g, node, old, new, scale), source.dtype))  # type: ignore[union-attr]
+            x = mix_axis(g, x, axis, g.cast(_weights(g, node, old, new, scale), source.dtype))
     return x
 
 

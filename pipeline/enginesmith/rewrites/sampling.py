@@ -102,7 +102,7 @@ def deform_by_sampling(g: Builder, node: ir.Node) -> Any:
     strides, dilations, pads = window_settings(node, 2)
     groups, taps = nodes.attribute(node, "offset_group", 1), math.prod(kernel)
     (batch, channels, *spatial), outer = g.sizes(x), g.sizes(offset)[2:]
-    shifts, dtype = g.reshape(offset, [-1, taps, 2, *outer]), x.dtype  # type: ignore[union-attr]
+    shifts, dtype = g.reshape(offset, [-1, taps, 2, *outer]), x.dtype
     coordinates = []
     for axis in (1, 0):
         tap = g.constant((np.indices(kernel)[axis] * dilations[axis] - pads[axis]).reshape(taps, 1, 1), dtype)

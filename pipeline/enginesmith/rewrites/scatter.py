@@ -41,7 +41,9 @@ def scatter_elements_in_rounds(g: Builder, node: ir.Node) -> Any:
     cell = g.constant(0)
     for axis, extent in enumerate(g.sizes(indices)):
         chosen = axis == nodes.attribute(node, "axis", 0) % rank
-        cell = cell * sizes[axis] + (_positive(g, indices, sizes[axis]) if chosen else g.along(g.arange(extent), axis, rank))
+        cell = cell * sizes[axis] + (
+            _positive(g, indices, sizes[axis]) if chosen else g.along(g.arange(extent), axis, rank)
+        )
     count = g.product(g.sizes(indices))
     rows = g.reshape(data, [g.product(sizes), 1])
     return g.reshape(_in_rounds(g, node, rows, g.reshape(cell, [count]), g.reshape(updates, [count, 1])), sizes)
@@ -62,7 +64,9 @@ def _in_rounds(g: Builder, node: ir.Node, rows: Any, cells: Any, updates: Any) -
 
     name = g.nodes[-1].name
     ports = [ir.val(f"{name}_round", _T.INT64, []), ir.val(f"{name}_go", _T.BOOL, [])]
-    ports += [ir.val(f"{name}_{label}", value.dtype, value.shape) for label, value in (("rows", rows), ("cells", cells))]
+    ports += [
+        ir.val(f"{name}_{label}", value.dtype, value.shape) for label, value in (("rows", rows), ("cells", cells))
+    ]
     with Builder(g.model, node).arithmetic() as body:
         total, waiting = ports[2:]
         winners = body.ScatterElements(vacant, waiting, numbers)

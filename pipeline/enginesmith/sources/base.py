@@ -56,7 +56,9 @@ class Source:
             raise ConfigError(f"dims.{name}: no input has this size; {suggest(name, named)}")
         dims = config.dims | {name: self.dims.get(name) for name in named if name not in config.dims}
         for name in (name for name, dim in dims.items() if dim is None):
-            raise ConfigError(f"dims: the model's size '{name}' needs a range; add dims: {{{name}: {{min: 1, max: 8}}}}")
+            raise ConfigError(
+                f"dims: the model's size '{name}' needs a range; add dims: {{{name}: {{min: 1, max: 8}}}}"
+            )
         signature = Signature.model_validate({"inputs": specs, "dims": dims})
         for target in config.targets:
             if why := dims_misfit(target, signature.dims):

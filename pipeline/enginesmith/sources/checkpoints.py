@@ -33,7 +33,9 @@ def load_into(module: torch.nn.Module, path: Path, options: Model) -> None:
             weights[key] = own[key]
         elif torch.is_tensor(own[key]) and own[key].data_ptr() in given:
             weights[key] = given[own[key].data_ptr()]
-    shapes = ((key, getattr(weights[key], "shape", ()), getattr(own[key], "shape", ())) for key in own if key in weights)
+    shapes = (
+        (key, getattr(weights[key], "shape", ()), getattr(own[key], "shape", ())) for key in own if key in weights
+    )
     faults = {
         "missing": [key for key in own if key not in weights],
         "unexpected": [key for key in weights if key not in own],
@@ -88,13 +90,17 @@ def _choose(sets: dict[str, Weights], own: Weights, path: Path, chosen: str | No
     if chosen is not None:
         matches = [key for key in sets if key == chosen] or [key for key in sets if f".{chosen}." in f".{key}."]
         if len(matches) != 1:
-            raise ConfigError(f"model.checkpoint_key: {path} has no set '{chosen}'; {suggest(chosen, filter(None, sets))}")
+            raise ConfigError(
+                f"model.checkpoint_key: {path} has no set '{chosen}'; {suggest(chosen, filter(None, sets))}"
+            )
         return sets[matches[0]]
     if not sets:
         raise EnginesmithError(f"{path} holds no weights")
     fitting = [key for key, weights in sets.items() if own.keys() & _aligned(weights, own).keys()]
     if len(fitting) > 1:
-        raise ConfigError(f"{path} holds several sets of weights: {listing(fitting)}. Choose one with model.checkpoint_key")
+        raise ConfigError(
+            f"{path} holds several sets of weights: {listing(fitting)}. Choose one with model.checkpoint_key"
+        )
     return sets[fitting[0]] if fitting else max(sets.values(), key=len)
 
 

@@ -49,7 +49,7 @@ def describe(config: Config) -> Description:
     result.inputs = {name: spec.model_dump(mode="json", exclude_none=True) for name, spec in source.inputs.items()}
     for size in (size for spec in source.inputs.values() for size in spec.shape if isinstance(size, str)):
         dim = source.dims.get(size)
-        result.dims[size] = dim and {"min": dim.min, "opt": dim.opt[0], "max": dim.max}
+        result.dims[size] = {"min": dim.min, "opt": dim.opt[0], "max": dim.max} if dim else None
     if source.preprocessor:
         result.takes, result.preprocess = source.preprocessor.takes, source.preprocessor.description
     result.no_weights = source.stand_in
@@ -70,13 +70,22 @@ def _guess(source: Source, name: str) -> bool:
     weight = next((parameter for parameter in source.module.parameters() if parameter.ndim > 1), None)
     if weight is None:
         return False
-    sides = [[]] if weight.ndim == 2 else [[side] * (weight.ndim - 2) for side in (224, 256, 128, 64, 32, 28, 16) if side ** (weight.ndim - 2) < 2**19]
+    sides = (
+        [[]]
+        if weight.ndim == 2
+        else [
+            [side] * (weight.ndim - 2) for side in (224, 256, 128, 64, 32, 28, 16) if side ** (weight.ndim - 2) < 2**19
+        ]
+    )
     for extent in sides:
         try:
             with torch.no_grad():
                 source.module(torch.zeros(2, weight.shape[1], *extent))
         except Exception:
             continue
-        source.inputs, source.dims = {name: Input(shape=["batch", weight.shape[1], *extent], range=(-1, 1))}, {"batch": DEFAULT_BATCH}
+        source.inputs, source.dims = (
+            {name: Input(shape=["batch", weight.shape[1], *extent], range=(-1, 1))},
+            {"batch": DEFAULT_BATCH},
+        )
         return True
     return False

@@ -22,7 +22,7 @@ except ImportError as error:
 
 def load(name: str, config: Config) -> Source:
     args = dict(config.model.args)
-    location = {key: args[key] for key in ("revision", "subfolder", "trust_remote_code") if key in args}
+    location: dict[str, Any] = {key: args[key] for key in ("revision", "subfolder", "trust_remote_code") if key in args}
     try:
         settings = transformers.AutoConfig.from_pretrained(name, **{"trust_remote_code": False} | args)
     except Exception as error:
@@ -33,7 +33,9 @@ def load(name: str, config: Config) -> Source:
     def create(pretrained: bool) -> Any:
         if not pretrained:
             return (getattr(kind, "from_config", None) or kind)(settings).float()
-        module, loaded = kind.from_pretrained(name, config=settings, dtype=torch.float32, output_loading_info=True, **location)
+        module, loaded = kind.from_pretrained(
+            name, config=settings, dtype=torch.float32, output_loading_info=True, **location
+        )
         untrained.extend(sorted(loaded["missing_keys"]))
         return module
 
@@ -51,8 +53,14 @@ def load(name: str, config: Config) -> Source:
     if "input_values" in parameters:
         source.inputs["input_values"] = Input(shape=["batch", "samples"])
         source.dims["samples"] = Dim(min=4000, opt=[16000], max=48000)
-    if "input_features" in parameters and hasattr(settings, "num_mel_bins") and hasattr(settings, "max_source_positions"):
-        source.inputs["input_features"] = Input(shape=["batch", settings.num_mel_bins, 2 * settings.max_source_positions])
+    if (
+        "input_features" in parameters
+        and hasattr(settings, "num_mel_bins")
+        and hasattr(settings, "max_source_positions")
+    ):
+        source.inputs["input_features"] = Input(
+            shape=["batch", settings.num_mel_bins, 2 * settings.max_source_positions]
+        )
     if "decoder_input_ids" in parameters:
         source.inputs["decoder_input_ids"] = _tokens(settings.get_text_config(decoder=True), "decoder_length")
         source.dims["decoder_length"] = Dim(min=1, opt=[8], max=32)
@@ -105,7 +113,11 @@ def _vision(source: Source, name: str, location: dict[str, Any]) -> None:
             source.inputs["pixel_values"] = Input(shape=["batch", getattr(settings, "num_channels", 3), side, side])
         return
     shape = processor(Image.new("RGB", (512, 512)), return_tensors="pt")["pixel_values"].shape[1:]
-    bounds = normalised_range(processor.image_mean, processor.image_std) if getattr(processor, "do_normalize", False) else None
+    bounds = (
+        normalised_range(processor.image_mean, processor.image_std)
+        if getattr(processor, "do_normalize", False)
+        else None
+    )
     source.inputs["pixel_values"] = Input(shape=["batch", *shape], range=bounds)
 
     def convert(images: list[Any], signature: Signature) -> Arrays:

@@ -44,8 +44,11 @@ class OnCpu(TorchFunctionMode):
         def load_on_cpu(file: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
             return load(file, "cpu", *args, **kwargs)
 
-        legacy = {name: getattr(torch, name) for name in ("FloatTensor", "LongTensor", "ByteTensor", "BoolTensor", "IntTensor")}
-        idle = dict.fromkeys(("set_device", "synchronize", "empty_cache"), lambda *_, **__: None)
+        legacy = {
+            name: getattr(torch, name)
+            for name in ("FloatTensor", "LongTensor", "ByteTensor", "BoolTensor", "IntTensor")
+        }
+        idle: dict[str, Any] = dict.fromkeys(("set_device", "synchronize", "empty_cache"), lambda *_, **__: None)
         with (
             mock.patch.object(torch, "load", load_on_cpu),
             mock.patch.multiple(torch.cuda, **legacy, **idle),

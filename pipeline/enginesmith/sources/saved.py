@@ -36,7 +36,9 @@ class Program(torch.nn.Module):
 
     def forward(self, **inputs: Any) -> Any:
         with torch.fx.traceback.preserve_node_meta():
-            flat = torch.fx.Interpreter(self.graph).run(*(inputs[name] for name in self.names), enable_io_processing=False)
+            flat = torch.fx.Interpreter(self.graph).run(
+                *(inputs[name] for name in self.names), enable_io_processing=False
+            )
         return torch.utils._pytree.tree_unflatten(list(flat), self.spec.out_spec)
 
 
@@ -44,7 +46,9 @@ def load_program(path: str) -> Source:
     try:
         program = torch.export.passes.move_to_device_pass(torch.export.load(path), "cpu")
     except Exception as error:
-        raise ConfigError(f"{path} cannot be loaded ({brief(error, 160)}); save it again with torch.export.save") from error
+        raise ConfigError(
+            f"{path} cannot be loaded ({brief(error, 160)}); save it again with torch.export.save"
+        ) from error
     kinds = torch.export.graph_signature.InputKind
     arguments = [spec.arg for spec in program.graph_signature.input_specs if spec.kind == kinds.USER_INPUT]
     examples = {node.name: node.meta["val"] for node in program.graph.find_nodes(op="placeholder")}

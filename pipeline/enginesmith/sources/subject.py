@@ -25,6 +25,10 @@ from enginesmith.sources.base import Source
 from enginesmith.sources.on_cpu import OnCpu
 
 
+class Stop(BaseException):
+    """Not an Exception, so that the model's own handlers let it pass."""
+
+
 def seed(number: int) -> None:
     random.seed(number)
     np.random.seed(number)
@@ -37,7 +41,9 @@ def load_source(config: Config, on_cpu: OnCpu) -> Source:
     seed(0)
     try:
         if model.kind in HUBS:
-            source = importlib.import_module(f"enginesmith.sources.{model.kind}").load(model.source.partition(":")[2], config)
+            source = importlib.import_module(f"enginesmith.sources.{model.kind}").load(
+                model.source.partition(":")[2], config
+            )
         elif model.kind == "factory":
             with on_cpu.active():
                 source = factory.load(model.source, config)
@@ -67,7 +73,7 @@ class Subject(torch.nn.Module):
         self.source: Source = load_source(config, self.on_cpu)
         self.signature = self.source.signature(config)
         self.model = self.source.module
-        self.method = config.model.method
+        self.method, self.until = config.model.method, config.model.until
         self.selection = config.outputs
         self.call_args = self.source.call_args | config.model.call_args
         self.by_position = self._match_parameters()
@@ -83,7 +89,9 @@ class Subject(torch.nn.Module):
             return operator.attrgetter(self.method)(self.model)
         except AttributeError:
             known = [name for name, _ in self.model.named_modules()] + [n for n in dir(self.model) if "forward_" in n]
-            raise ConfigError(f"model.method: the model has no '{self.method}'; {suggest(self.method, known)}") from None
+            raise ConfigError(
+                f"model.method: the model has no '{self.method}'; {suggest(self.method, known)}"
+            ) from None
 
     def _match_parameters(self) -> bool:
         """Whether inputs go by position, as they must for *args, and may for torch's own layers."""
@@ -98,7 +106,9 @@ class Subject(torch.nn.Module):
         kinds = {parameter.kind.name for parameter in parameters.values()}
         if "POSITIONAL_ONLY" in kinds:
             return True
-        if not set(names) <= parameters.keys() and ("VAR_POSITIONAL" in kinds or function.__module__.startswith("torch.")):
+        if not set(names) <= parameters.keys() and (
+            "VAR_POSITIONAL" in kinds or function.__module__.startswith("torch.")
+        ):
             return True
         required = [name for name, p in parameters.items() if p.default is p.empty and "VAR" not in p.kind.name]
         absent = [name for name in required if name not in names and name not in self.call_args]
@@ -111,14 +121,36 @@ class Subject(torch.nn.Module):
         return False
 
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
-        with self.on_cpu.active() if self.on_cpu.line else contextlib.nullcontext():
+        with self.on_cpu.active() if self.on_cpu.line else contextlib.nullcontext(), self._stopping() as stopped:
             if self.by_position:
                 result = self.entry()(*tensors, **self.call_args)
             else:
-                result = self.entry()(**{spec.name: x for spec, x in zip(self.signature.inputs, tensors)}, **self.call_args)
-        named = self._named(result)
+                result = self.entry()(
+                    **{spec.name: x for spec, x in zip(self.signature.inputs, tensors)}, **self.call_args
+                )
+        named = self._named(stopped[0] if stopped else result)
         self.output_names[:] = named
         return tuple(torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in named.values())
+
+    @contextlib.contextmanager
+    def _stopping(self) -> Iterator[list[Any]]:
+        """Ends the call after the submodule `until`, whose result goes into the list."""
+        stopped: list[Any] = []
+        if self.until is None:
+            yield stopped
+            return
+        known = dict(self.model.named_modules())
+        if self.until not in known:
+            raise ConfigError(f"model.until: the model has no submodule '{self.until}'; {suggest(self.until, known)}")
+
+        def stop(module: Any, args: Any, result: Any) -> None:
+            stopped.append(result)
+            raise Stop
+
+        with known[self.until].register_forward_hook(stop), contextlib.suppress(Stop):
+            yield stopped
+        if not stopped:
+            raise ConfigError(f"model.until: forward() never calls '{self.until}'")
 
     def _named(self, result: Any) -> dict[str, Any]:
         taken = {spec.name for spec in self.signature.inputs}

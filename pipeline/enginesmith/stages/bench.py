@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import datetime
 import re
 import time
@@ -36,7 +37,12 @@ def stored_bundle(folder: Path) -> Bundle:
 
 
 def bench(
-    run: Run, folder: Path, options: Benchmark, only: Sequence[str] = (), require: Sequence[str] = (), device: str | None = None
+    run: Run,
+    folder: Path,
+    options: Benchmark,
+    only: Sequence[str] = (),
+    require: Sequence[str] = (),
+    device: str | None = None,
 ) -> tuple[Report, Path]:
     """The report, and the folder under hosts/ that holds it."""
     start, deployed = time.monotonic(), read_report(folder)
@@ -57,19 +63,27 @@ def bench(
         except EnginesmithError as error:
             outcome.fail(str(error))
 
-    shared = deployed.model_dump(include={"name", "inputs", "outputs", "dims", "route", "repairs", "findings", "model_hash"})
+    shared = deployed.model_dump(
+        include={"name", "inputs", "outputs", "dims", "route", "repairs", "findings", "model_hash"}
+    )
     created = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
     report = Report(**shared, targets=[outcome.report for outcome in outcomes], host=host.describe(), created=created)
     report.seconds, home = round(time.monotonic() - start, 1), f"hosts/{_host_id(report)}"
     files = {"deploy.log": run.log}
-    for outcome in (one for one in outcomes if one.report.artifact and not one.files[one.report.artifact].is_relative_to(folder)):
+    for outcome in (
+        one for one in outcomes if one.report.artifact and not one.files[one.report.artifact].is_relative_to(folder)
+    ):
         files |= {name: outcome.files[name] for name in outcome.report.files}
         outcome.report.artifact = f"{home}/{outcome.report.artifact}"
         outcome.report.files = {f"{home}/{name}": digest for name, digest in outcome.report.files.items()}
     (folder / home).mkdir(parents=True, exist_ok=True)
     with folders.locked(folder / home):
         old = output.previous(folder / home)
-        for kept in (t for t in (old.targets if old and old.model_hash == report.model_hash else ()) if only and t.name not in (*only, *require)):
+        for kept in (
+            t
+            for t in (old.targets if old and old.model_hash == report.model_hash else ())
+            if only and t.name not in (*only, *require)
+        ):
             report.targets.append(kept)
             files |= {name.removeprefix(f"{home}/"): folder / name for name in kept.files if name.startswith(home)}
         ranking.conclude(report)
@@ -77,7 +91,15 @@ def bench(
     return report, folder / home
 
 
-def _one(run: Run, outcome: Outcome, record: TargetReport, folder: Path, bundle: Bundle, digests: dict[str, str], options: Benchmark) -> None:
+def _one(
+    run: Run,
+    outcome: Outcome,
+    record: TargetReport,
+    folder: Path,
+    bundle: Bundle,
+    digests: dict[str, str],
+    options: Benchmark,
+) -> None:
     target, report = outcome.target, outcome.report
     for key in _OF_THE_GRAPH:
         setattr(report, key, getattr(record, key))
@@ -98,12 +120,12 @@ def _one(run: Run, outcome: Outcome, record: TargetReport, folder: Path, bundle:
 
 
 def _held_to_its_record(bundle: Bundle, record: TargetReport) -> Bundle:
-    """Where a task metric passed an INT8 graph and cannot be measured here, the engine must stay near that graph's error."""
+    """Where a task metric passed an INT8 graph and cannot be measured here, the graph's own error sets the limit."""
     waived = {name: one.error or 0 for name, one in record.parity.outputs.items() if one.limit is None}
     if not waived or bundle.prepared.labelled:
         return bundle
     limits = {name: max(LIMITS["int8"], 1.25 * error) for name, error in waived.items()}
-    return Bundle(**vars(bundle) | {"accuracy": bundle.accuracy.model_copy(update={"max_error": limits})})
+    return dataclasses.replace(bundle, accuracy=bundle.accuracy.model_copy(update={"max_error": limits}))
 
 
 def _host_id(report: Report) -> str:
@@ -112,9 +134,13 @@ def _host_id(report: Report) -> str:
     return f"{label}-{storage.value_hash([host.cpu(), cards])[:6]}"
 
 
-def bench_file(run: Run, path: Path, options: Benchmark, shapes: Sequence[str], backend: str | None, device: str | None) -> Report:
+def bench_file(
+    run: Run, path: Path, options: Benchmark, shapes: Sequence[str], backend: str | None, device: str | None
+) -> Report:
     """Time a bare artifact. There is no reference, so it is not verified."""
-    backend = backend or {".onnx": "onnxruntime", ".xml": "openvino", ".engine": "tensorrt", ".plan": "tensorrt"}.get(path.suffix.lower())
+    backend = backend or {".onnx": "onnxruntime", ".xml": "openvino", ".engine": "tensorrt", ".plan": "tensorrt"}.get(
+        path.suffix.lower()
+    )
     if backend is None or not path.is_file():
         raise ConfigError(f"{path} is neither an output folder nor an .onnx, .xml or .engine file")
     given = {}

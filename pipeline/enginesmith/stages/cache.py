@@ -63,7 +63,9 @@ class Cache:
         try:
             self._open()
         except (OSError, sqlite3.Error) as error:
-            self.warning = f"the cache {self.root} cannot be written ({error}), so nothing is kept; set ENGINESMITH_CACHE"
+            self.warning = (
+                f"the cache {self.root} cannot be written ({error}), so nothing is kept; set ENGINESMITH_CACHE"
+            )
             self.root = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="enginesmith-")))
             self._open()
         self.scratch = Path(tempfile.mkdtemp(dir=self.root / "objects", prefix="scratch-"))
@@ -82,7 +84,9 @@ class Cache:
             self._open_hashes()
 
     def _open_hashes(self) -> None:
-        database = sqlite3.connect(self.root / "hashes.sqlite", timeout=60, isolation_level=None, check_same_thread=False)
+        database = sqlite3.connect(
+            self.root / "hashes.sqlite", timeout=60, isolation_level=None, check_same_thread=False
+        )
         self._hashes = self._cleanup.enter_context(contextlib.closing(database))
         database.execute("PRAGMA synchronous = OFF")
         database.execute("CREATE TABLE IF NOT EXISTS hashes (path BLOB PRIMARY KEY, stamp TEXT, hash TEXT)")
@@ -110,7 +114,10 @@ class Cache:
         status = path.stat()
         if status.st_size < 1 << 18:
             return storage.file_hash(path)
-        key, stamp = os.fsencode(path.absolute()), str((status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns))
+        key, stamp = (
+            os.fsencode(path.absolute()),
+            str((status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns)),
+        )
         row = self._hashes.execute("SELECT hash FROM hashes WHERE path = ? AND stamp = ?", (key, stamp)).fetchone()
         if row:
             return str(row[0])
@@ -169,14 +176,18 @@ class Cache:
             reads = reads or Reads()
             groups = {"file": reads.files, "listing": reads.listings, "variable": reads.variables}
             names = [f"{kind}:{name}" for kind, group in groups.items() for name in sorted(group)]
-            prints = {name: self._fingerprint(name) for name in names if not name.partition(":")[2].startswith(str(self.root))}
+            prints = {
+                name: self._fingerprint(name) for name in names if not name.partition(":")[2].startswith(str(self.root))
+            }
             for file in filter(os.path.isfile, reads.files):
                 if os.path.getmtime(file) > started and f"file:{file}" in prints:
                     prints[f"file:{file}"] = "edited while it was being read"
             files = self.content(folder)
             size = sum((folder / name).stat().st_size for name in files)
             stored = result.model_dump(mode="json", fallback=str)
-            index = Index(stage=stage, label=label, folder=folder.name, result=stored, files=files, size=size, reads=prints)
+            index = Index(
+                stage=stage, label=label, folder=folder.name, result=stored, files=files, size=size, reads=prints
+            )
             _write_whole(path, index.model_dump_json())
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import datetime
 import time
 from collections.abc import Sequence
@@ -45,7 +46,9 @@ def select(config: Config, only: Sequence[str] = (), require: Sequence[str] = ()
 
 def export(run: Run, config: Config) -> Entry[Exported]:
     model = config.model
-    paths = [Path(value) for value in (model.source, *model.args.values()) if isinstance(value, str) and len(value) < 255]
+    paths = [
+        Path(value) for value in (model.source, *model.args.values()) if isinstance(value, str) and len(value) < 255
+    ]
     parts = {
         "model": model,
         "weights": [run.cache.content(model.checkpoint), *(run.cache.hash(path) for path in paths if path.is_file())],
@@ -59,7 +62,17 @@ def export(run: Run, config: Config) -> Entry[Exported]:
         """A hub that was out of reach may answer now."""
         return not exported.stand_ins or model.checkpoint is not None or time.time() - exported.created < 3600
 
-    return run.stage("export", parts, Exported, job, config, FOLDER, libraries=_MODEL_LIBRARIES, runs_user_code=True, reusable=reusable)
+    return run.stage(
+        "export",
+        parts,
+        Exported,
+        job,
+        config,
+        FOLDER,
+        libraries=_MODEL_LIBRARIES,
+        runs_user_code=True,
+        reusable=reusable,
+    )
 
 
 class Deploy:
@@ -101,7 +114,11 @@ class Deploy:
         run, config, report = self.run, self.config, self.report
         exported = export(run, config)
         model = exported.result
-        report.inputs, report.outputs, report.dims = model.signature.inputs, model.signature.outputs, model.signature.dims
+        report.inputs, report.outputs, report.dims = (
+            model.signature.inputs,
+            model.signature.outputs,
+            model.signature.dims,
+        )
         report.route, report.repairs, report.model_hash = model.route, model.repairs, exported.digest
         report.warnings += [*filter(None, [run.cache.warning]), *model.warnings]
         names = [spec.name for spec in report.outputs]
@@ -110,9 +127,17 @@ class Deploy:
         self.files = {f"bundle/{name}": exported.folder / name for name in exported.files}
         self.digests = {"model": exported.digest}
         self.bundle = Bundle(exported.folder, model, model.signature, config.accuracy)
-        if config.data.calibration or config.data.evaluation or any(o.target.precision == "int8" for o in self.outcomes):
+        if (
+            config.data.calibration
+            or config.data.evaluation
+            or any(o.target.precision == "int8" for o in self.outcomes)
+        ):
             self._prepare_data(exported)
-        stored = output.StoredBundle(exported=model, prepared=self.bundle.prepared, config=config.model_dump(mode="json", exclude_unset=True, fallback=str))
+        stored = output.StoredBundle(
+            exported=model,
+            prepared=self.bundle.prepared,
+            config=config.model_dump(mode="json", exclude_unset=True, fallback=str),
+        )
         stored.write(path := run.cache.scratch / "bundle.json")
         self.files["bundle/bundle.json"] = path
 
@@ -120,26 +145,40 @@ class Deploy:
         run, config = self.run, self.config
         sets = {role: getattr(config.data, role) for role in ("calibration", "evaluation")}
         parts: dict[str, Any] = {"model": exported.digest, "data options": (config.data, bool(config.accuracy.metric))}
-        parts |= {f"{role} data": [run.cache.content(path) for path in one.paths.values()] for role, one in sets.items() if one}
+        parts |= {
+            f"{role} data": [run.cache.content(path) for path in one.paths.values()]
+            for role, one in sets.items()
+            if one
+        }
         parts["needs"] = any(target.precision == "int8" for target in config.targets)
         job = ("data.job:prepare", config, exported.result, FOLDER)
         data = run.stage("data", parts, Prepared, *job, libraries=_MODEL_LIBRARIES, runs_user_code=True)
-        self.bundle = Bundle(**vars(self.bundle) | {"data_folder": data.folder, "prepared": data.result})
+        self.bundle = dataclasses.replace(self.bundle, data_folder=data.folder, prepared=data.result)
         self.report.preprocess = data.result.preprocess
         self.report.warnings += data.result.warnings
         for role in ("calibration", "held_out", "evaluation"):
             files = {name: digest for name, digest in data.files.items() if name.startswith(role)}
             self.digests[f"{role} data"] = storage.value_hash(files)
-            if role == "held_out" or (role == "evaluation" and sum((data.folder / n).stat().st_size for n in files) <= BUNDLED_BYTES):
+            if role == "held_out" or (
+                role == "evaluation" and sum((data.folder / n).stat().st_size for n in files) <= BUNDLED_BYTES
+            ):
                 self.files |= {f"bundle/data/{name}": data.folder / name for name in files}
 
     def finish_graph(self, outcome: Outcome) -> None:
         run, config, target, report = self.run, self.config, outcome.target, outcome.report
         bundle = self.bundle.narrowed(target)
         report.stand_ins = bundle.exported.stand_ins + (bundle.prepared.stand_ins if target.precision == "int8" else [])
-        parts: dict[str, Any] = {"model": self.digests["model"], "dims": bundle.signature.dims, "limits": config.accuracy.max_error}
+        parts: dict[str, Any] = {
+            "model": self.digests["model"],
+            "dims": bundle.signature.dims,
+            "limits": config.accuracy.max_error,
+        }
         parts["backend"] = (target.backend, backends.version(target.backend))
-        parts["rewrites"] = (config.rewrites, config.speed_passes, [run.cache.content(p) for p in getattr(target.options, "plugins", ())])
+        parts["rewrites"] = (
+            config.rewrites,
+            config.speed_passes,
+            [run.cache.content(p) for p in getattr(target.options, "plugins", ())],
+        )
         job: tuple[Any, ...] = ("stages.lowering:lower", bundle, target, config.rewrites, config.speed_passes, FOLDER)
         lowered = run.stage(f"{target.name}: rewrite", parts, Lowered, *job, runs_user_code=True)
         self.report.findings += [finding for finding in lowered.result.findings if finding not in self.report.findings]
@@ -148,13 +187,20 @@ class Deploy:
             raise EnginesmithError(_unresolved(gaps))
         folder, hashes = lowered.folder, lowered.files
         self._float_graphs[target.name] = folder / GRAPH
-        if target.precision == "int8" or (target.precision == "fp16" and (target.backend != "openvino" or target.keep_fp32)):
+        if target.precision == "int8" or (
+            target.precision == "fp16" and (target.backend != "openvino" or target.keep_fp32)
+        ):
             shares = target.is_tensorrt or (target.backend, target.precision) == ("onnxruntime", "fp16")
-            parts = engines.judging_parts(bundle, self.digests) | {"graph": lowered.digest, "keep_fp32": target.keep_fp32}
+            parts = engines.judging_parts(bundle, self.digests) | {
+                "graph": lowered.digest,
+                "keep_fp32": target.keep_fp32,
+            }
             parts["form"] = (target.precision, shares or (target.backend, target.device_kind), bundle.prepared.labelled)
             parts.pop("evaluation data", None)
             job = ("precision.job:reduce", folder / GRAPH, target, bundle, FOLDER)
-            reduced = run.stage(f"{target.name}: {target.precision} graph", parts, Reduced, *job, libraries=("openvino", "nncf"))
+            reduced = run.stage(
+                f"{target.name}: {target.precision} graph", parts, Reduced, *job, libraries=("openvino", "nncf")
+            )
             folder, hashes, report.reduction = reduced.folder, reduced.files, reduced.result
         report.graph_files, report.graph = outcome.add(folder, hashes), f"{target.name}/{GRAPH}"
 
@@ -162,7 +208,9 @@ class Deploy:
         def make(outcome: Outcome) -> None:
             graph = outcome.files[str(outcome.report.graph)]
             try:
-                engines.make(self.run, outcome, self.bundle.narrowed(outcome.target), self.digests, graph, self.remeasure)
+                engines.make(
+                    self.run, outcome, self.bundle.narrowed(outcome.target), self.digests, graph, self.remeasure
+                )
             except EnginesmithError as error:
                 raise EnginesmithError(f"{error}{self._sensitive_layers(outcome)}") from error
 
@@ -176,7 +224,12 @@ class Deploy:
             for device in dict.fromkeys(ranking.baseline_device(outcome.report) for outcome in verified):
                 try:
                     with self.run.step(f"PyTorch on {device}: benchmark"):
-                        job = ("measure.baseline:benchmark", self.config, self.bundle.signature, self.bundle.folder / "samples")
+                        job = (
+                            "measure.baseline:benchmark",
+                            self.config,
+                            self.bundle.signature,
+                            self.bundle.folder / "samples",
+                        )
                         self.report.baselines[device] = self.run.call(*job, device, options)
                 except EnginesmithError as error:
                     self.report.warnings.append(f"PyTorch could not be timed on {device}: {error}")
@@ -188,10 +241,19 @@ class Deploy:
             return ""
         if target.precision == "int8" and not reduction.most_sensitive:
             with self.run.step(f"{target.name}: rank layers"):
-                job = ("precision.job:most_sensitive", self._float_graphs[target.name], target, self.bundle.narrowed(target))
+                job = (
+                    "precision.job:most_sensitive",
+                    self._float_graphs[target.name],
+                    target,
+                    self.bundle.narrowed(target),
+                )
                 reduction.most_sensitive = self.run.call(*job)
         best = f". That is the best of {len(reduction.tried)} tried ({reduction.recipe})" if reduction.tried else ""
-        worst = f". The most sensitive layers, for keep_fp32: {listing(reduction.most_sensitive)}" if reduction.most_sensitive else ""
+        worst = (
+            f". The most sensitive layers, for keep_fp32: {listing(reduction.most_sensitive)}"
+            if reduction.most_sensitive
+            else ""
+        )
         return best + worst
 
 

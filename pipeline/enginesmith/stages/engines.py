@@ -30,8 +30,15 @@ class Outcome:
 
     @classmethod
     def of(cls, target: Target) -> Outcome:
-        settings = target.model_dump(include={"name", "backend", "precision", "device", "optional", "gpu", "max_latency_ms", "dims"})
-        return cls(target, TargetReport(**settings, status="failed", options=target.options.model_dump(mode="json", exclude_defaults=True)))
+        settings = target.model_dump(
+            include={"name", "backend", "precision", "device", "optional", "gpu", "max_latency_ms", "dims"}
+        )
+        return cls(
+            target,
+            TargetReport(
+                **settings, status="failed", options=target.options.model_dump(mode="json", exclude_defaults=True)
+            ),
+        )
 
     def add(self, folder: Path, hashes: dict[str, str]) -> dict[str, str]:
         self.files |= {f"{self.target.name}/{name}": folder / name for name in hashes}
@@ -69,8 +76,13 @@ def capability(run: Run, target: Target) -> Capability:
         found: Capability = run.call("stages.engines:probe_job", target)
         return found
     # With no driver the answer depends on the installed wheels alone.
-    parts = {"target": target.model_dump(include={"backend", "gpu", "options"}), "wheels": backends.installed(target.backend)}
-    return run.cache.stage("probe", target.backend, parts, Capability, lambda _: (run.call("stages.engines:probe_job", target), None)).result
+    parts = {
+        "target": target.model_dump(include={"backend", "gpu", "options"}),
+        "wheels": backends.installed(target.backend),
+    }
+    return run.cache.stage(
+        "probe", target.backend, parts, Capability, lambda _: (run.call("stages.engines:probe_job", target), None)
+    ).result
 
 
 def judging_parts(bundle: Bundle, digests: dict[str, str]) -> dict[str, Any]:
@@ -98,7 +110,11 @@ def make(
     if not able.build and not target.optional:
         raise EnginesmithError(f"{able.reason}. Mark the target `optional: true` to skip it on such hosts")
     plugins = [run.cache.content(path) for path in getattr(target.options, "plugins", ())]
-    settings = {"backend": (target.backend, target.precision, able.version), "device": able.hardware, "plugins": plugins}
+    settings: dict[str, Any] = {
+        "backend": (target.backend, target.precision, able.version),
+        "device": able.hardware,
+        "plugins": plugins,
+    }
     if able.build:
         _build(run, outcome, bundle, graph, settings, existing)
     runs_here = able.run and report.reason is None
@@ -113,7 +129,10 @@ def make(
 
     hides_overflow = (target.backend, target.precision) == ("onnxruntime", "fp16")
     if not graph_is_proven and (not runs_here or hides_overflow):
-        parts = {"graph": list(report.graph_files.values()), "form": (target.precision, target.backend == "openvino")}
+        parts: dict[str, Any] = {
+            "graph": list(report.graph_files.values()),
+            "form": (target.precision, target.backend == "openvino"),
+        }
         judge("compare graph", parts, "precision.simulation:verify_graph", graph)
     if runs_here:
         parts = settings | {"engine": list(report.files.values()), "options": target.options}
@@ -127,13 +146,17 @@ def _build(
     target, report = outcome.target, outcome.report
     if existing or target.backend == "onnxruntime":  # its portable graph is its artifact
         artifact = graph.with_name(Path(str(existing.artifact)).name) if existing else graph
-        hashes = {Path(name).name: digest for name, digest in (existing.files if existing else report.graph_files).items()}
+        hashes = {
+            Path(name).name: digest for name, digest in (existing.files if existing else report.graph_files).items()
+        }
         if target.backend == "tensorrt-rtx":
             report.reason = run.call("backends.tensorrt:why_not_here", artifact, target)
     else:
         parts = settings | {"graph": list(report.graph_files.values()), "signature": bundle.signature}
         parts["options"] = target.options.model_dump(exclude=_RUN_TIME_OPTIONS)
-        built = run.stage(f"{target.name}: build", parts, Built, "stages.engines:build_job", graph, target, bundle, FOLDER)
+        built = run.stage(
+            f"{target.name}: build", parts, Built, "stages.engines:build_job", graph, target, bundle, FOLDER
+        )
         artifact, hashes = built.folder / built.result.file, built.files
         report.reason = built.result.reason or report.reason
     report.files, report.artifact = outcome.add(artifact.parent, hashes), f"{target.name}/{artifact.name}"
@@ -149,12 +172,14 @@ def measure(run: Run, outcome: Outcome, bundle: Bundle, options: Benchmark) -> N
         options = options.model_copy(update={"batches": [*options.batches, opt[signature.batch]]})
     with run.step(f"{target.name}: benchmark"):
         artifact = outcome.files[str(report.artifact)]
-        measured: Measured = run.call("measure.timing:benchmark", artifact, target, signature, bundle.folder / "samples", options)
+        measured: Measured = run.call(
+            "measure.timing:benchmark", artifact, target, signature, bundle.folder / "samples", options
+        )
     report.benchmarks, report.load_ms, report.first_call_ms = measured.timings, measured.load_ms, measured.first_call_ms
     report.peak_memory_bytes, report.conditions = measured.peak_memory_bytes, measured.conditions
     for timing in measured.timings:
         budget, latency = target.max_latency_ms, timing.latency_ms
         if budget and latency and timing.dims == opt and latency.p50 > budget:
-            raise EnginesmithError(f"its median latency at {describe(opt)} is {latency.p50:.3g} ms, over max_latency_ms {budget:g}")
-
-
+            raise EnginesmithError(
+                f"its median latency at {describe(opt)} is {latency.p50:.3g} ms, over max_latency_ms {budget:g}"
+            )

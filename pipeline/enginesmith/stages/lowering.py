@@ -33,7 +33,9 @@ def _checker(target: Target, version: str | None = None, trials: bool = True) ->
     return Checker(target, version, trials, tensorrt.plugin_names(target) if loadable else ())
 
 
-def check(graph: Path, subjects: Sequence[tuple[Target, str | None]], choice: Choice, trials: bool = True) -> list[list[Finding]]:
+def check(
+    graph: Path, subjects: Sequence[tuple[Target, str | None]], choice: Choice, trials: bool = True
+) -> list[list[Finding]]:
     """The findings for each (target, version). The rewrites really run, on a copy that is then dropped."""
     model, rules = files.load(graph), _rules(choice)
     legacy_files.flatten(model)
@@ -62,7 +64,11 @@ def lower(bundle: Bundle, target: Target, choice: Choice, fast: bool, folder: Pa
                 return Lowered(findings=findings, passes=passes)
             print(f"the speed passes {passes} were undone: {miss}")
         del quick
-    if not driver.make_runnable(model, rules) and not findings and bundle.signature.dims == bundle.exported.signature.dims:
+    if (
+        not driver.make_runnable(model, rules)
+        and not findings
+        and bundle.signature.dims == bundle.exported.signature.dims
+    ):
         for path in bundle.folder.glob(f"{GRAPH}*"):
             shutil.copyfile(path, folder / path.name)
     elif not comparable:
@@ -91,7 +97,12 @@ def _save_and_compare(model: ir.Model, bundle: Bundle, rules: list[Rewrite] | No
         stale.unlink()
     graph = files.save(model, folder / GRAPH)
     # Backends often end up with the same graph. Workers' temporary folder lasts for one run.
-    identity = [[storage.file_hash(path) for path in sorted(folder.iterdir())], bundle.folder, bundle.signature, bundle.accuracy]
+    identity = [
+        [storage.file_hash(path) for path in sorted(folder.iterdir())],
+        bundle.folder,
+        bundle.signature,
+        bundle.accuracy,
+    ]
     passed = Path(tempfile.gettempdir()) / f"matched-{storage.value_hash(identity)}"
     if passed.exists():
         return None

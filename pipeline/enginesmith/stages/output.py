@@ -31,7 +31,9 @@ def previous(folder: Path) -> Report | None:
     try:
         return Report.read(folder / REPORT) if (folder / REPORT).exists() else None
     except EnginesmithError as error:
-        raise ConfigError(f"{folder / REPORT} is not a report that this release can read; move it, or choose another --out") from error
+        raise ConfigError(
+            f"{folder / REPORT} is not a report that this release can read; move it, or choose another --out"
+        ) from error
 
 
 def check_destination(out: Path, targets: Sequence[str]) -> None:
@@ -41,14 +43,18 @@ def check_destination(out: Path, targets: Sequence[str]) -> None:
         raise ConfigError(f"--out {out}: {existing} is not a folder that can be written")
     if existing == out:
         with folders.locked(out):
-            likely = [f"{name}/model.{kind}" for name in ("bundle", *targets) for kind in ("onnx", "xml", "bin", "engine")]
+            likely = [
+                f"{name}/model.{kind}" for name in ("bundle", *targets) for kind in ("onnx", "xml", "bin", "engine")
+            ]
             _refuse_foreign(out, [PAGE, "deploy.log", *likely], previous(out))
 
 
 def _refuse_foreign(folder: Path, names: Sequence[str], old: Report | None) -> None:
     for name in set(names) - set(old.files if old else ()):
         if os.path.lexists(folders.inside(folder, name)):
-            raise ConfigError(f"{folder / name} was not written by Enginesmith and would be lost; move it, or choose another --out")
+            raise ConfigError(
+                f"{folder / name} was not written by Enginesmith and would be lost; move it, or choose another --out"
+            )
 
 
 def publish(out: Path, report: Report, files: dict[str, Path], cache: Cache, keep: Sequence[str] = ()) -> Path:
@@ -79,13 +85,17 @@ def _carried(out: Path, old: Report | None, report: Report, keep: Sequence[str])
     if old is None or not kept:
         return {}
     if (old.model_hash, old.signature) != (report.model_hash, report.signature):
-        report.warnings.append(f"the model has changed, so its earlier targets were removed: {', '.join(t.name for t in kept)}")
+        report.warnings.append(
+            f"the model has changed, so its earlier targets were removed: {', '.join(t.name for t in kept)}"
+        )
         return {}
     report.targets += kept
     report.findings += [f for f in old.findings if f.backend in {t.backend for t in kept} and f not in report.findings]
     ranking.conclude(report)
     names = [name for target in kept for name in target.files | target.graph_files]
-    names += [name for name in old.files if name.startswith("bundle/data/") and any(t.precision == "int8" for t in kept)]
+    names += [
+        name for name in old.files if name.startswith("bundle/data/") and any(t.precision == "int8" for t in kept)
+    ]
     return {name: folders.inside(out, name) for name in names if (out / name).exists()}
 
 

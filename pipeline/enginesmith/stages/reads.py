@@ -27,7 +27,12 @@ class Reads:
 def tracked(job: str, *args: Any) -> tuple[Any, Reads]:
     """Run a job in this worker process, which keeps the hooks until it ends."""
     reads, written = Reads(), set[str]()
-    ours = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), str(storage.cache_root()), os.path.dirname(storage.__file__))
+    ours = (
+        sysconfig.get_path("stdlib"),
+        sysconfig.get_path("purelib"),
+        str(storage.cache_root()),
+        os.path.dirname(storage.__file__),
+    )
     ignored = tuple(f"{folder}/" for folder in (*_SYSTEM, *ours))
 
     def note(into: set[str], path: Any) -> None:
@@ -64,7 +69,7 @@ def tracked(job: str, *args: Any) -> tuple[Any, Reads]:
 
     sys.addaudithook(audit)
     os.stat = noting(os.stat)
-    type(os.environ).__getitem__ = variable  # type: ignore[method-assign,assignment]
+    type(os.environ).__getitem__ = variable  # type: ignore[method-assign]
     if importlib.util.find_spec("safetensors"):  # it opens files outside Python
         import safetensors
 

@@ -86,12 +86,16 @@ class Run:
         def produce(folder: Path) -> tuple[R, Reads | None]:
             given = [folder if arg is FOLDER else arg for arg in args]
             if runs_user_code:
-                return self.call(job, *given, tracked=True)  # type: ignore[no-any-return]
+                return self.call(job, *given, tracked=True)
             return self.call(job, *given), None
 
-        versions = {name: version for name, version in host.versions().items() if name.startswith(("numpy", "onnx", *libraries))}
+        versions = {
+            name: version for name, version in host.versions().items() if name.startswith(("numpy", "onnx", *libraries))
+        }
         with self.step(title) as notes:
             stage = title.rpartition(": ")[2].split()[0]
-            entry = self.cache.stage(stage, f"{self.name} {title}", parts | {"library versions": versions}, kind, produce, reusable)
+            entry = self.cache.stage(
+                stage, f"{self.name} {title}", parts | {"library versions": versions}, kind, produce, reusable
+            )
             notes.append(entry.note)
         return entry

@@ -44,7 +44,11 @@ def fault(node: ir.Node, opset: int) -> str | None:
     bound: dict[str, Any] = {}
     for index, value in enumerate(node.inputs):
         parameter = nodes.formal(schema.inputs, index)
-        if nodes.is_tensor(value) and parameter.is_homogeneous and bound.setdefault(parameter.type_str, value.dtype) != value.dtype:
+        if (
+            nodes.is_tensor(value)
+            and parameter.is_homogeneous
+            and bound.setdefault(parameter.type_str, value.dtype) != value.dtype
+        ):
             return f"mixes the types {bound[parameter.type_str].numpy()} and {value.dtype.numpy()}"
     return None
 
@@ -54,9 +58,9 @@ def _of_attributes(node: ir.Node, schema: Any) -> Iterator[str]:
         if name not in schema.attributes:
             continue
         default = schema.attributes[name].default_value
-        if isinstance(value, str) and name not in _FREE_TEXT and value != default.s.decode():
-            yield f"{name}={value}"
-        elif name in _SWITCHES and value != default.i:
+        if (isinstance(value, str) and name not in _FREE_TEXT and value != default.s.decode()) or (
+            name in _SWITCHES and value != default.i
+        ):
             yield f"{name}={value}"
         elif (name in _WHEN_SET and value) or (name.endswith("window_size") and value != default.i):
             yield f"with {name}"
@@ -120,7 +124,11 @@ def _of_shapes(node: ir.Node) -> Iterator[str]:
         yield f"K over {TOP_K_LIMIT}"
     if node.op_type == "TopK" and nodes.depends_on_data(nodes.operand(node, 1)):
         yield "K depends on the data"
-    if node.op_type == "Mod" and not nodes.attribute(node, "fmod") and (_kind(node.inputs[0]) or "").startswith("float"):
+    if (
+        node.op_type == "Mod"
+        and not nodes.attribute(node, "fmod")
+        and (_kind(node.inputs[0]) or "").startswith("float")
+    ):
         yield "floats without fmod"
     if node.op_type in ("ArgMax", "ArgMin") and first and len(first) == 1:
         yield "rank 1"

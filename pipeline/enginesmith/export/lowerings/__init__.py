@@ -28,7 +28,9 @@ def apply(program: Any, notes: list[Repair]) -> Any:
 
 
 def _is_complex(node: Any) -> bool:
-    return any(torch.is_tensor(value) and value.is_complex() for value in torch.utils._pytree.tree_leaves(node.meta.get("val")))
+    return any(
+        torch.is_tensor(value) and value.is_complex() for value in torch.utils._pytree.tree_leaves(node.meta.get("val"))
+    )
 
 
 def _lower(module: Any, program: Any, notes: list[Repair]) -> None:
@@ -65,5 +67,3 @@ def _lower(module: Any, program: Any, notes: list[Repair]) -> None:
         for spec, result in zip(program.graph_signature.output_specs, module.graph.output_node().args[0]):
             if isinstance(result, torch.fx.Node):
                 spec.arg.name = result.name
-
-

@@ -19,7 +19,13 @@ _LINEAR = """
     swapaxes t tile transpose tril triu unbind unflatten unsqueeze view view_as _unsafe_view zeros_like empty_like
     new_zeros new_empty zeros empty zero
 """.split()  # noqa: SIM905
-_LINEAR_IN_TWO = {"slice_scatter": (0, 1), "select_scatter": (0, 1), "copy": (0, 1), "index_put": (0, 2), "where": (1, 2)}
+_LINEAR_IN_TWO = {
+    "slice_scatter": (0, 1),
+    "select_scatter": (0, 1),
+    "copy": (0, 1),
+    "index_put": (0, 2),
+    "where": (1, 2),
+}
 _PRODUCTS = {"mul", "matmul", "mm", "bmm", "outer", "dot", "tensordot"}
 
 
@@ -38,9 +44,13 @@ def _is_real(value: Any) -> bool:
 
 def product(multiply: Any, a: Any, b: Any) -> Any:
     if _is_real(a) or _is_real(b):
-        return pair(b).map(lambda part: multiply(a, part)) if _is_real(a) else pair(a).map(lambda part: multiply(part, b))
+        return (
+            pair(b).map(lambda part: multiply(a, part)) if _is_real(a) else pair(a).map(lambda part: multiply(part, b))
+        )
     a, b = pair(a), pair(b)
-    return Pair(multiply(a.real, b.real) - multiply(a.imag, b.imag), multiply(a.real, b.imag) + multiply(a.imag, b.real))
+    return Pair(
+        multiply(a.real, b.real) - multiply(a.imag, b.imag), multiply(a.real, b.imag) + multiply(a.imag, b.real)
+    )
 
 
 def _add(a: Any, b: Any, alpha: float = 1) -> Pair:
@@ -82,7 +92,9 @@ def _einsum(equation: str, operands: list[Any], **_: Any) -> Any:
     at = next((index for index, operand in enumerate(operands) if isinstance(operand, Pair)), None)
     if at is None:
         return torch.einsum(equation, *operands)
-    real, imag = (_einsum(equation, [*operands[:at], part, *operands[at + 1 :]]) for part in vars(operands[at]).values())
+    real, imag = (
+        _einsum(equation, [*operands[:at], part, *operands[at + 1 :]]) for part in vars(operands[at]).values()
+    )
     return Pair(real.real - imag.imag, real.imag + imag.real) if isinstance(real, Pair) else Pair(real, imag)
 
 
@@ -127,7 +139,7 @@ def handler(node: Any, line: str | None) -> Any:
 
     def on_each_part(*args: Any, **kwargs: Any) -> Any:
         both = _LINEAR_IN_TWO.get(name, ())
-        given = [pair(arg) if index in both else arg for index, arg in enumerate(args)]
+        given: list[Any] = [pair(arg) if index in both else arg for index, arg in enumerate(args)]
         if name in ("cat", "stack"):
             given[0] = [pair(item) for item in given[0]]
 
@@ -139,7 +151,11 @@ def handler(node: Any, line: str | None) -> Any:
             return node.target(*positional, **named)
 
         real, imag = call("real"), call("imag")
-        return Pair(real, imag) if torch.is_tensor(real) else [Pair(*parts) for parts in zip(*map(tree_leaves, (real, imag)))]
+        return (
+            Pair(real, imag)
+            if torch.is_tensor(real)
+            else [Pair(*parts) for parts in zip(*map(tree_leaves, (real, imag)))]
+        )
 
     return on_each_part
 

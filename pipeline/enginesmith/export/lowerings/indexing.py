@@ -12,7 +12,9 @@ def scatter_reduce(x: Any, dim: int, index: Any, source: Any, reduce: str, inclu
     if include_self and reduce != "mean":
         return NotImplemented
     source = _cropped(source, index)
-    counts = torch.zeros_like(x, dtype=torch.float32).scatter_add(dim, index, torch.ones_like(index, dtype=torch.float32))
+    counts = torch.zeros_like(x, dtype=torch.float32).scatter_add(
+        dim, index, torch.ones_like(index, dtype=torch.float32)
+    )
     start = x
     if not include_self:
         # Any of a cell's own updates is a neutral start for its maximum or minimum.
@@ -56,7 +58,11 @@ def index_put(x: Any, indices: list[Any], values: Any, accumulate: bool = False)
             operands = [x, positions, values.to(x.dtype).expand(count, *x.shape[mask.ndim :])]
             reduction = {"reduction": "add" if accumulate else "none"}
             return torch.onnx.ops.symbolic("ScatterND", operands, reduction, dtype=x.dtype, shape=x.shape)
-    return NotImplemented if values.dtype == x.dtype else torch.ops.aten.index_put(x, indices, values.to(x.dtype), accumulate)
+    return (
+        NotImplemented
+        if values.dtype == x.dtype
+        else torch.ops.aten.index_put(x, indices, values.to(x.dtype), accumulate)
+    )
 
 
 def masked_scatter(x: Any, mask: Any, source: Any) -> Any:

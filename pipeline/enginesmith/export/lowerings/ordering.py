@@ -27,7 +27,13 @@ def quantile(x: Any, q: Any, dim: int | None = None, keepdim: bool = False, inte
     shares = q if torch.is_tensor(q) else torch.full((), q, dtype=x.dtype)
     position = shares.reshape(-1) * (rows.shape[-1] - 1)
     low, high = (rows.index_select(-1, end.long()) for end in (position.floor(), position.ceil()))
-    weight = {"linear": position.frac(), "lower": 0, "higher": 1, "midpoint": 0.5, "nearest": position.round() - position.floor()}
+    weight = {
+        "linear": position.frac(),
+        "lower": 0,
+        "higher": 1,
+        "midpoint": 0.5,
+        "nearest": position.round() - position.floor(),
+    }
     result = (low + (high - low) * weight[interpolation]).movedim(-1, 0)
     if keepdim:
         result = result.reshape(-1, *[1] * x.ndim) if dim is None else result.unsqueeze(dim % x.ndim + 1)
@@ -54,4 +60,10 @@ def bucketize(values: Any, boundaries: Any, out_int32: bool = False, right: bool
     return searchsorted(boundaries, values, out_int32, right)
 
 
-TABLE = {"kthvalue": kthvalue, "median": median, "quantile": quantile, "searchsorted": searchsorted, "bucketize": bucketize}
+TABLE = {
+    "kthvalue": kthvalue,
+    "median": median,
+    "quantile": quantile,
+    "searchsorted": searchsorted,
+    "bucketize": bucketize,
+}

@@ -43,7 +43,9 @@ def splice(node: Any, function: Any, parts: dict[Any, Any]) -> Any:
 
     def flat(*values: Any) -> list[Any]:
         known = dict(zip(sources, values))
-        args, kwargs = pytree.tree_unflatten([known[x] if isinstance(x, torch.fx.Node) else x for x in leaves], structure)
+        args, kwargs = pytree.tree_unflatten(
+            [known[x] if isinstance(x, torch.fx.Node) else x for x in leaves], structure
+        )
         results, shape = pytree.tree_flatten(function(*args, **kwargs))
         layout.append(None if results and results[0] is NotImplemented else shape)
         return results if layout[-1] else []

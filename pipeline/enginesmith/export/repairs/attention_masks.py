@@ -11,7 +11,9 @@ from enginesmith.export.repairs.session import Session
 
 
 def repair(session: Session) -> None:
-    def attend(function: Any, query: Any, key: Any, value: Any, attn_mask: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def attend(
+        function: Any, query: Any, key: Any, value: Any, attn_mask: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
         if attn_mask is None:
             return function(query, key, value, None, *args, **kwargs)
         session.note("attention mask", "a row that attends to nothing gives zeros, as in PyTorch")
@@ -22,7 +24,9 @@ def repair(session: Session) -> None:
 
     encode = transformer.TransformerEncoder.forward
 
-    def encoder(module: Any, src: Any, mask: Any = None, src_key_padding_mask: Any = None, is_causal: Any = None) -> Any:
+    def encoder(
+        module: Any, src: Any, mask: Any = None, src_key_padding_mask: Any = None, is_causal: Any = None
+    ) -> Any:
         # is_causal is only a hint about the mask, and guessing it reads the mask's values.
         nested = getattr(module, "use_nested_tensor", False) and mask is None and src.ndim == 3
         if src_key_padding_mask is None or not nested:

@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 from enginesmith import usercode
 from enginesmith.errors import EnginesmithError
 from enginesmith.export.repairs.session import Session
+from enginesmith.sources.subject import Stop
 
 MOST_PATHS = 32
 
@@ -51,6 +52,10 @@ class _Explorer:
         self.script, self.conditions = list(prefix), []
         try:
             result = function()
+        except Stop:
+            if self.conditions:
+                raise EnginesmithError(f"{self.line}: model.until names a module inside this branch") from None
+            raise
         except Exception as error:
             if not self.conditions or not _is_deliberate(error):
                 raise
@@ -70,19 +75,23 @@ def _is_deliberate(error: Exception) -> bool:
 
 def _merge(condition: Any, if_true: Any, if_false: Any, line: str | None) -> Any:
     if isinstance(if_true, Exception) or isinstance(if_false, Exception):
-        return if_false if isinstance(if_true, Exception) else if_true  # a check of the inputs, which an engine leaves out
+        return (
+            if_false if isinstance(if_true, Exception) else if_true
+        )  # a check of the inputs, which an engine leaves out
     if dataclasses.is_dataclass(if_true) and not isinstance(if_true, dict | type):
         return dataclasses.replace(if_true, **_merge(condition, vars(if_true), vars(if_false), line))
     (trues, structure), (falses, other) = tree_flatten(if_true), tree_flatten(if_false)
-    merged = []
-    for a, b in zip(trues, falses) if structure == other else [(0, 1)]:
+    merged, mismatch = [], EnginesmithError(f"{line}: the branches give results of different shapes or kinds")
+    if structure != other:
+        raise mismatch
+    for a, b in zip(trues, falses):
         tensors = torch.is_tensor(a) and torch.is_tensor(b)
         if tensors and a.dtype == b.dtype and a.shape == b.shape:
             merged.append(torch.where(condition, a, b))
         elif not torch.is_tensor(a) and not torch.is_tensor(b) and a == b:
             merged.append(a)
         else:
-            raise EnginesmithError(f"{line}: the branches give results of different shapes or kinds")
+            raise mismatch
     return tree_unflatten(merged, structure)
 
 
@@ -158,7 +167,9 @@ def repair(session: Session) -> None:
         return functools.reduce(torch.maximum if function is max else torch.minimum, tensors)
 
     tensor = torch.Tensor
-    session.on_torch([tensor.__bool__, tensor.item, tensor.tolist, tensor.__int__, tensor.__float__, tensor.__index__], read)
+    session.on_torch(
+        [tensor.__bool__, tensor.item, tensor.tolist, tensor.__int__, tensor.__float__, tensor.__index__], read
+    )
     session.on_torch([tensor.equal, torch.equal, tensor.allclose, torch.allclose, tensor.is_nonzero], read)
     session.patch(torch.SymBool, "__bool__", symbolic_truth)
     session.on_call([range], counted)

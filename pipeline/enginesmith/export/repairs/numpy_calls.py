@@ -20,7 +20,9 @@ def _pad(array: Any, pad_width: Any, mode: str = "constant", constant_values: fl
         if not before and not after:
             continue
         if mode == "constant":
-            tensor = torch.nn.functional.pad(tensor, [0, 0] * (tensor.ndim - 1 - axis) + [before, after], value=constant_values)
+            tensor = torch.nn.functional.pad(
+                tensor, [0, 0] * (tensor.ndim - 1 - axis) + [before, after], value=constant_values
+            )
             continue
         size = tensor.shape[axis]
         at = torch.arange(-before, size + after)

@@ -11,7 +11,12 @@ from torch.nn.utils import rnn
 from enginesmith.export.repairs.session import Session
 
 # The ONNX operator, and where each of its gates sits among PyTorch's.
-_KINDS = {"LSTM": ("LSTM", (0, 3, 1, 2)), "GRU": ("GRU", (1, 0, 2)), "RNN_TANH": ("RNN", (0,)), "RNN_RELU": ("RNN", (0,))}
+_KINDS = {
+    "LSTM": ("LSTM", (0, 3, 1, 2)),
+    "GRU": ("GRU", (1, 0, 2)),
+    "RNN_TANH": ("RNN", (0,)),
+    "RNN_RELU": ("RNN", (0,)),
+}
 
 
 @dataclass
@@ -27,7 +32,9 @@ def repair(session: Session) -> None:
         session.note("packed sequence", "the lengths go to the recurrent operator, which takes the padded batch")
         return _Packed(input.transpose(0, 1) if batch_first else input, torch.as_tensor(lengths))
 
-    def unpack(_: Any, sequence: _Packed, batch_first: bool = False, padding_value: float = 0, total_length: Any = None) -> Any:
+    def unpack(
+        _: Any, sequence: _Packed, batch_first: bool = False, padding_value: float = 0, total_length: Any = None
+    ) -> Any:
         steps, lengths = sequence.steps, sequence.lengths
         times = torch.arange(lengths.max().item() if total_length is None else total_length)
         steps = steps.index_select(0, times.clamp(max=steps.shape[0] - 1))
@@ -60,11 +67,16 @@ def _layers(module: Any, steps: Any, given: Any, lengths: Any) -> tuple[Any, Any
     ways, (length, batch, _) = len(suffixes), steps.shape
     initial = [None] * (2 if op == "LSTM" else 1) if given is None else list(given) if op == "LSTM" else [given]
     attributes: dict[str, Any] = {"hidden_size": hidden, "direction": "bidirectional" if ways == 2 else "forward"}
-    attributes |= {"GRU": {"linear_before_reset": 1}, "RNN_RELU": {"activations": ["Relu"] * ways}}.get(module.mode, {})  # type: ignore[arg-type]
+    if module.mode == "GRU":
+        attributes["linear_before_reset"] = 1
+    if module.mode == "RNN_RELU":
+        attributes["activations"] = ["Relu"] * ways
 
     def gates(name: str) -> Any:
         each = (getattr(module, f"{name}{suffix}") for suffix in suffixes)
-        return torch.cat([w[gate * hidden : (gate + 1) * hidden] for w in each for gate in order]).unflatten(0, (ways, -1))
+        return torch.cat([w[gate * hidden : (gate + 1) * hidden] for w in each for gate in order]).unflatten(
+            0, (ways, -1)
+        )
 
     finals = []
     for layer in range(module.num_layers):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from typing import Any
 
@@ -79,7 +80,9 @@ def repair(session: Session) -> None:
     session.on_call([len], length)
     session.on_call([np.prod], product)
     session.on_call([isinstance], instance)
-    session.on_call(lambda f: type(f) is type(len) and isinstance(f.__self__, torch.Size) and f.__name__ == "numel", numel)
+    session.on_call(
+        lambda f: inspect.isbuiltin(f) and isinstance(f.__self__, torch.Size) and f.__name__ == "numel", numel
+    )
     session.on_torch([torch.chunk, torch.Tensor.chunk], chunk)
     session.on_torch([torch.split, torch.Tensor.split], split)
     session.on_torch([torch.linspace], linspace)
