@@ -1,16 +1,20 @@
 # Every path is relative, so the checkout may live in a folder with spaces in its name.
 PYTHON ?= python3
 CONFIG ?= volo.yaml
+PLAN ?= nightly.yaml
 BIN := .venv/bin
 GPU_EXTRA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,tensorrt)
 INSTALL = $(BIN)/python -m pip install --constraint constraints.txt --editable
 # A name that is not a file here is looked up in configs/.
 find = "$$(test -f "$(1)" && echo "$(1)" || echo "configs/$(1)")"
 
-.PHONY: deploy setup lint test test-gpu
+.PHONY: deploy nightly setup lint test test-gpu
 
 deploy: .venv/.runtime
 	@$(BIN)/enginesmith deploy $(call find,$(CONFIG)) $(ARGS)
+
+nightly: .venv/.runtime
+	@$(BIN)/enginesmith nightly $(call find,$(PLAN)) $(ARGS)
 
 setup: .venv/.development
 

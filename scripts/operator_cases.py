@@ -218,9 +218,11 @@ def probes() -> Iterator[Case]:
     for op, gates in (("LSTM", 4), ("GRU", 3), ("RNN", 1)):
         weights = real(2, gates * 3, 4), real(2, gates * 3, 3), real(2, gates * 6)
         states = [real(2, 2, 3)] * (2 if op == "LSTM" else 1)
-        options = {"hidden_size": 3, "direction": "bidirectional"} | ({"linear_before_reset": 1} if op == "GRU" else {})
-        yield probe(op, real(5, 2, 4), *weights, None, *states, outputs=1 + len(states), **options)
-        yield _with_lengths(op, real(5, 2, 4), weights, options)
+        recurrent: dict[str, Any] = {"hidden_size": 3, "direction": "bidirectional"} | (
+            {"linear_before_reset": 1} if op == "GRU" else {}
+        )
+        yield probe(op, real(5, 2, 4), *weights, None, *states, outputs=1 + len(states), **recurrent)
+        yield _with_lengths(op, real(5, 2, 4), weights, recurrent)
     for reduction in ("none", "add", "mul", "min", "max"):
         yield probe("ScatterND", real(4, 3), [[1], [3]], real(2, 3), live=3, reduction=reduction)
         yield probe("ScatterElements", real(4, 2), [[1, 0], [3, 2]], real(2, 2), live=3, reduction=reduction)

@@ -6,6 +6,7 @@ import collections
 import queue
 import re
 import shutil
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -51,12 +52,25 @@ def read_graph(graph: Path) -> Any:
     return model
 
 
-def save_beside(graph: Path, model: Any, folder: Path, half: bool) -> None:
+def store_in_half(model: Any, pinned: Collection[str]) -> None:
+    """Keep weights in FP16, but for those that the pinned operations read and those that FP16 cannot hold."""
+    import openvino as ov
+
+    for op in model.get_ops():
+        if op.get_type_name() == "Constant" and op.get_element_type() == ov.Type.f32:
+            readers = [port for port in op.output(0).get_target_inputs() if port.get_node().get_name() not in pinned]
+            if readers and op.data.size > 1 and 2**-14 < np.abs(op.data).max() < 65504:
+                stored = ov.opset13.convert(ov.opset13.constant(op.data.astype(np.float16)), ov.Type.f32)
+                for port in readers:
+                    port.replace_source_output(stored.output(0))
+
+
+def save_beside(graph: Path, model: Any, folder: Path) -> None:
     import openvino as ov
 
     for path in graph.parent.glob(f"{graph.name}*"):
         shutil.copyfile(path, folder / path.name)
-    ov.save_model(model, folder / REDUCED, compress_to_fp16=half)
+    ov.save_model(model, folder / REDUCED, compress_to_fp16=False)
 
 
 def build(graph: Path, folder: Path, target: Target, signature: Signature) -> Built:

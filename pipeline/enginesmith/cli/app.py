@@ -141,6 +141,51 @@ def bench(
 
 
 @app.command()
+def nightly(
+    plan: Path,
+    force: Force = False,
+    accept: Annotated[bool, typer.Option("--accept", help="Make tonight's verified engines the new baseline.")] = False,
+    verbose: Verbose = False,
+) -> None:
+    """Deploy every config of a plan, gate the engines against the promoted ones, and promote those that pass."""
+    from enginesmith.cli import nightly
+
+    raise typer.Exit(nightly.nightly(config_path(plan), force, accept, is_verbose()))
+
+
+@app.command()
+def history(
+    where: Annotated[Path, typer.Argument(metavar="[PLAN|STORE]")] = Path("nightly.yaml"),
+    config: Annotated[str | None, typer.Option(help="Only the config of this name.")] = None,
+    compare: Annotated[tuple[int, int] | None, typer.Option(help="Set two nights side by side.")] = None,
+    csv: Annotated[Path | None, typer.Option(help="Also write the rows to this file.")] = None,
+    verbose: Verbose = False,
+) -> None:
+    """List the nights' results."""
+    from enginesmith.cli import nightly
+
+    nightly.history(config_path(where), config, compare, csv)
+
+
+@app.command()
+def package(
+    folder: Annotated[Path, typer.Argument(metavar="DIR")],
+    out: Annotated[Path, typer.Option(help="The model repository to add to.")] = Path("models"),
+    server: Annotated[str, typer.Option(help="triton, or ovms for OpenVINO Model Server.")] = "triton",
+    target: Annotated[str | None, typer.Option(help="Default: the fastest that the server takes.")] = None,
+    allow_stand_ins: Annotated[
+        bool, typer.Option("--allow-stand-ins", help="Package an engine that is unfit to ship.")
+    ] = False,
+    verbose: Verbose = False,
+) -> None:
+    """Write a verified engine in a model server's layout."""
+    from enginesmith.report import serving
+
+    manifest = serving.package(folder, out, server.lower(), target, allow_stand_ins)
+    print(f"wrote {manifest.target} to {out / manifest.name}")
+
+
+@app.command()
 def doctor(verbose: Verbose = False) -> None:
     """Show what this host can build and run, and why not."""
     from enginesmith.cli import doctor

@@ -143,8 +143,8 @@ class Search:
         return self.attempts[-1].error
 
     def run(self, folder: Path) -> Reduced:
-        # Better calibration costs no speed, so it is tried until there is room to spare. Stand-ins are not worth that.
-        content = self.aim if self.bundle.exported.stand_ins or self.bundle.prepared.stand_ins else 0.4 * self.aim
+        # Better calibration costs no speed, so every recipe gets its turn. Stand-ins are not worth that.
+        content = self.aim if self.bundle.exported.stand_ins or self.bundle.prepared.stand_ins else 0.1 * self.aim
         for index, recipe in enumerate(self.maker.recipes):
             workers.progress(recipe.name, index / len(self.maker.recipes))
             if self.attempt(recipe, ()) <= content or self.clock.spent(0.4):

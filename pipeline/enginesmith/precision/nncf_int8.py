@@ -133,15 +133,14 @@ class Nncf:
         return openvino.open_artifact(made, self.target.model_copy(update={"device": "cpu"}))
 
     def save(self, made: Any, folder: Path) -> None:
-        openvino.save_beside(self.graph, made, folder, half=False)
+        openvino.save_beside(self.graph, made, folder)
 
     def save_half(self, kept: Collection[str], folder: Path) -> None:
         """FP16 weights, but for the kept nodes'."""
         model = openvino.read_graph(self.graph)
-        for op in itertools.chain(*self._locate(model, kept).values()):
-            for node in (op, *(port.get_node() for port in op.input_values())):
-                node.get_rt_info()["precise_0"] = ""
-        openvino.save_beside(self.graph, model, folder, half=True)
+        pinned = {op.get_name() for op in itertools.chain(*self._locate(model, kept).values())}
+        openvino.store_in_half(model, pinned)
+        openvino.save_beside(self.graph, model, folder)
 
 
 class _Batches:

@@ -43,10 +43,10 @@ class _Rows:
         names = [value.shape[0] for value in used if value.shape and str(value.shape[0]) != "None"]
         if not names or not positions.shape or isinstance(names[0], int):
             raise Decline("the graph does not name the number of positions")
-        self.symbol = names[0]
-        positions.shape = ir.Shape([positions.shape[0], self.symbol])
+        self.symbols = set(map(str, names))  # each use of one mask has its own
+        positions.shape = ir.Shape([positions.shape[0], names[0]])
         for value in turned:
-            value.shape = ir.Shape([self.symbol, positions.shape[0]])
+            value.shape = ir.Shape([names[0], positions.shape[0]])
         self.values, self.sizes = {start.outputs[0]}, set[ir.Value]()
         self.sinks: list[ir.Node] = []
         for node in start.graph:
@@ -57,7 +57,7 @@ class _Rows:
             raise Decline("the selected rows, or their number, are a result")
 
     def axis(self, value: ir.Value | None) -> int | None:
-        found = [at for at, size in enumerate(() if value is None else value.shape or ()) if size == self.symbol]
+        found = [at for at, size in enumerate(() if value is None else value.shape or ()) if str(size) in self.symbols]
         return found[0] if len(found) == 1 else None
 
     def _follow(self, node: ir.Node) -> None:

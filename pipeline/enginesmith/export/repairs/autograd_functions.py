@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ class _Context(torch.autograd.function.FunctionCtx):
 
 def repair(session: Session) -> None:
     def is_apply(callee: Any) -> bool:
-        owner = getattr(callee, "__self__", None) if callable(callee) and type(callee).__name__ == "method" else None
+        owner = callee.__self__ if inspect.ismethod(callee) or inspect.isbuiltin(callee) else None
         return isinstance(owner, type) and issubclass(owner, torch.autograd.Function) and callee.__name__ == "apply"
 
     def inline(apply: Any, *args: Any, **kwargs: Any) -> Any:

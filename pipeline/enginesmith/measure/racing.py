@@ -1,0 +1,54 @@
+"""Comparing speeds on a machine whose own speed drifts: take turns, and look only at ratios within a turn."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from enginesmith import backends
+from enginesmith.config.targets import Target
+from enginesmith.data.samples import SampleSet
+from enginesmith.measure import timing
+from enginesmith.records import Signature
+
+LEAST_ROUNDS = 12
+_TURN_SECONDS = 0.04
+
+
+def race(calls: Sequence[Callable[[], Any]], seconds: float, rounds: int = LEAST_ROUNDS) -> np.ndarray:
+    """[round, contestant] milliseconds.
+
+    A turn is several calls, of which the quickest counts: the first ones share the cores with the threads that the
+    contestant before has left spinning. The order is shuffled, so that nobody always follows the same neighbour.
+    """
+    for call in calls:
+        timing.repeat(call, 0, 2)
+    rng, times, start = np.random.default_rng(0), list[np.ndarray](), time.monotonic()
+    while len(times) < rounds or time.monotonic() - start < seconds:
+        times.append(np.empty(len(calls)))
+        for index in rng.permutation(len(calls)):
+            times[-1][index] = min(timing.repeat(calls[index], _TURN_SECONDS, 2))
+    return np.array(times)
+
+
+def ratio(times: np.ndarray, first: int, second: int) -> tuple[float, float]:
+    """The median of first's time over second's, and a value that it exceeds with about 97% confidence."""
+    ratios = np.sort(times[:, first] / times[:, second])
+    return float(np.median(ratios)), float(ratios[max(int(len(ratios) / 2 - np.sqrt(len(ratios))), 0)])
+
+
+def race_engines(engines: Sequence[tuple[Path, Target, Signature, Path]], seconds: float) -> np.ndarray:
+    """Each (artifact, target, signature, samples) at its smallest batch, and last a yardstick that uses no runtime."""
+    with contextlib.ExitStack() as stack:
+        calls: list[Callable[[], Any]] = []
+        for artifact, target, signature, samples in engines:
+            runner = stack.enter_context(backends.backend(target.backend).open_artifact(artifact, target))
+            calls.append(functools.partial(runner, timing.workload(signature, SampleSet(samples))[0][1]))
+        values = np.random.default_rng(0).random(1 << 16, np.float32)
+        return race([*calls, lambda: np.sort(values)], seconds)

@@ -1,0 +1,1 @@
+"""Nightly builds: plans, their history, gates against the promoted engines, and promotion."""

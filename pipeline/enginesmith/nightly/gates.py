@@ -1,0 +1,99 @@
+"""Tonight's engine against the promoted one and the baseline, on the same hardware."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from enginesmith.engine import check_files, read_report
+from enginesmith.errors import EnginesmithError, listing
+from enginesmith.measure import racing
+from enginesmith.nightly.history import Result, differences
+from enginesmith.nightly.plan import Gates
+from enginesmith.records import TargetReport
+from enginesmith.stages.run import Run
+
+RACES = 3  # a slowdown counts only if every one of them shows it
+# The yardstick is another kind of work than an engine's, so it tracks the machine's drift only roughly.
+_YARDSTICK_SLACK = 0.15
+
+
+def _contestant(folder: Path, name: str) -> tuple[Any, ...]:
+    report = read_report(folder)
+    record = next(target for target in report.targets if target.name == name)
+    check_files(folder, record.files)
+    return (
+        folder / str(record.artifact),
+        record.target(),
+        report.signature.narrowed(record.target()),
+        folder / "bundle/samples",
+    )
+
+
+def judge(
+    run: Run, gates: Gates, store: Path, out: Path, target: TargetReport, tonight: Result, earlier: list[Result]
+) -> str | None:
+    """Why tonight's engine may not be promoted. `earlier` is the promoted result and the baseline, or is empty."""
+    for old in earlier:
+        if regression := _figures(gates, target, old, tonight):
+            return _explained(regression, old, tonight)
+    rivals = list({old.engine: old for old in reversed(earlier)}.values())[::-1]
+    try:
+        field = [
+            _contestant(out, target.name),
+            *(_contestant(store / "engines" / str(old.engine), old.target) for old in rivals),
+        ]
+    except EnginesmithError as error:
+        return f"the promoted engine cannot be raced: {error}. Run the night with --accept to start anew"
+    # A plan of another TensorRT release does not load, so then only the yardstick can tell.
+    runtime = f"{target.backend} version"
+    if target.backend.startswith("tensorrt") and any(
+        old.makings.get(runtime) != tonight.makings.get(runtime) for old in rivals
+    ):
+        field, rivals = field[:1], []
+    for attempt in range(RACES):
+        with run.step(f"{target.name}: race"):
+            times = run.call("measure.racing:race_engines", field, gates.race_seconds * (attempt + 1))
+        tonight.relative_latency, surely = racing.ratio(times, 0, -1)
+        losses = [(racing.ratio(times, 0, index), old) for index, old in enumerate(rivals, 1)]
+        tonight.slowdown = losses[0][0][0] - 1 if losses else None
+        complaints = [
+            _explained(f"it is {median - 1:.0%} slower, over max_slowdown {gates.max_slowdown:.0%}", old, tonight)
+            for (median, least), old in losses
+            if least > 1 + gates.max_slowdown
+        ]
+        # An upgraded runtime runs the old engine too, and may slow both alike.
+        for old in (
+            old for old in earlier if old.relative_latency and old.makings.get(runtime) != tonight.makings.get(runtime)
+        ):
+            if surely / (before := old.relative_latency or 1) > 1 + gates.max_slowdown + _YARDSTICK_SLACK:
+                complaints.append(
+                    _explained(
+                        f"it is {tonight.relative_latency / before - 1:.0%} slower by the yardstick", old, tonight
+                    )
+                )
+        if not complaints:
+            return None
+    return complaints[0]
+
+
+def _figures(gates: Gates, target: TargetReport, old: Result, new: Result) -> str | None:
+    if old.size_bytes and new.size_bytes and new.size_bytes > old.size_bytes * (1 + gates.max_size_growth) + 4096:
+        return (
+            f"it is {new.size_bytes / old.size_bytes - 1:.0%} larger, over max_size_growth {gates.max_size_growth:.0%}"
+        )
+    if (
+        old.accuracy is not None
+        and new.accuracy is not None
+        and old.accuracy - new.accuracy > gates.max_accuracy_drop + 1e-9
+    ):
+        return f"its {target.accuracy.metric} fell from {old.accuracy:.4g} to {new.accuracy:.4g}"
+    slight = max((output.limit or 0 for output in target.parity.outputs.values()), default=0) / 10
+    if old.error is not None and new.error is not None and new.error > max(old.error * gates.max_error_growth, slight):
+        return f"its error grew from {old.error:.2g} to {new.error:.2g}"
+    return None
+
+
+def _explained(regression: str, old: Result, new: Result) -> str:
+    changed = listing(differences(old, new), 8) or "nothing that is recorded"
+    return f"{regression}, against night {old.night}. Changed since: {changed}. --accept makes this the new baseline"

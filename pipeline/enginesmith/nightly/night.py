@@ -1,0 +1,135 @@
+"""One night: deploy each config, gate its engines, and promote those that pass."""
+
+from __future__ import annotations
+
+import contextlib
+import subprocess
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+
+from enginesmith import storage
+from enginesmith.config.reading import Document, read_config
+from enginesmith.config.schema import Config
+from enginesmith.errors import EnginesmithError
+from enginesmith.nightly import gates, store, summaries
+from enginesmith.nightly.history import History, Result
+from enginesmith.nightly.plan import Plan
+from enginesmith.records import Report, TargetReport
+from enginesmith.report import ranking, secrets
+from enginesmith.stages import output
+from enginesmith.stages.deploy import Deploy
+from enginesmith.stages.run import Progress, started
+from enginesmith.workers import Pool
+
+
+@dataclass
+class Night:
+    plan: Plan
+    history: History
+    number: int
+    revision: str | None
+    pool: Pool
+    progress: Progress
+    force: bool
+    accept: bool
+
+    def job(self, config: Config) -> list[Result]:
+        out = self.plan.store / "nights" / str(self.number) / config.name
+        with started(self.progress, config.name, config.timeout, self.force, self.pool) as run:
+            run.deadline = time.monotonic() + self.plan.job_timeout
+            work = Deploy(run, config, config.targets, remeasure=True)
+            work.execute()
+            out = output.publish(out, report := work.report, work.files | {"deploy.log": run.log}, run.cache)
+            if not report.inputs:
+                return [Result(night=self.number, config=config.name, reason=report.reason)]
+            results = []
+            for target in report.targets:
+                results.append(result := self._recorded(report, target, work.digests))
+                if result.outcome != "promoted":
+                    continue
+                latest, baseline = self.history.promoted(result.config, result.target, result.hardware)
+                result.baseline = self.accept or latest is None
+                earlier = [] if result.baseline else list(filter(None, (latest, baseline)))
+                try:
+                    result.reason = gates.judge(run, self.plan.gates, self.plan.store, out, target, result, earlier)
+                    if result.reason is None:
+                        store.keep(self.plan.store, out, report, target)
+                except EnginesmithError as error:
+                    result.reason = str(error)
+                if result.reason:
+                    result.outcome, result.baseline = "failed", False
+        return results
+
+    def _recorded(self, report: Report, target: TargetReport, digests: dict[str, str]) -> Result:
+        cpu, outcome = (
+            report.host["cpu"],
+            {"verified": "promoted", "built": "awaiting a GPU"}.get(target.status, target.status),
+        )
+        makings = {f"{name} version": version for name, version in report.host["versions"].items()}
+        makings |= {f"{target.backend} version": target.version, "commit": self.revision, "model": report.model_hash}
+        makings |= {"options": target.options, "precision": target.precision}
+        makings["data"] = digests.get("calibration data") if target.precision == "int8" else None
+        figures = {
+            "hardware": target.hardware or f"{cpu['name']}, {cpu['cores']} cores, {' '.join(cpu['features'])}",
+            "outcome": "stand-in" if target.stand_ins and target.artifact else outcome,
+            "engine": store.engine_hash(report, target) if target.artifact else None,
+            "latency_ms": ranking.latency_of(target) if target.benchmarks else None,
+            "size_bytes": target.size_bytes,
+            "error": target.parity.error,
+            "accuracy": target.accuracy.engine,
+        }
+        names = {"night": self.number, "config": report.name, "target": target.name}
+        return Result.model_validate(names | figures | {"reason": target.reason, "makings": makings})
+
+
+def read_plan(path: Path) -> Plan:
+    plan = Document.read(path).validate(Plan)
+    plan.configs = [config for config in plan.configs if config != path.resolve()]  # a wildcard may take in the plan
+    return plan
+
+
+def _revision(folder: Path) -> str | None:
+    with contextlib.suppress(OSError):
+        asked = subprocess.run(["git", "rev-parse", "--short", "HEAD"], cwd=folder, capture_output=True, text=True)
+        return asked.stdout.strip() if asked.returncode == 0 else None
+    return None
+
+
+def run_night(
+    path: Path, progress: Progress, force: bool = False, accept: bool = False, pool: Pool | None = None
+) -> tuple[list[Result], Path]:
+    """The night's results, and the folder with its summaries."""
+    plan, revision = read_plan(path), _revision(path.absolute().parent)
+    plan.store.mkdir(parents=True, exist_ok=True)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(FileLock(plan.store / ".lock"))  # a second night waits its turn
+        history = stack.enter_context(contextlib.closing(History(plan.store, create=True)))
+        number = history.begin(storage.value_hash([plan, accept, *map(storage.file_hash, plan.configs)]), revision)
+        night = Night(plan, history, number, revision, pool or stack.enter_context(Pool()), progress, force, accept)
+        owners: dict[str, Path] = {}
+        for file in plan.configs:
+            name = file.stem
+            try:
+                config = read_config(file)
+                if owners.setdefault(config.name, file) != file:
+                    name = str(file)
+                    raise EnginesmithError(
+                        f"{owners[config.name]} is also called '{config.name}'; give each its own `name`"
+                    )
+                name = config.name
+                results = history.results(number, name) or night.job(config)
+            except EnginesmithError as error:
+                results = [Result(night=number, config=name, reason=str(error))]
+            for result in results:
+                result.reason = result.reason and secrets.redact(result.reason)
+            history.add(results)
+            for result in (result for result in results if result.outcome == "promoted"):
+                store.link(plan.store, result)
+        folder = plan.store / "nights" / str(number)
+        summaries.write(history, number, folder, plan.store)
+        history.finish(number)
+        store.prune(plan.store, history.results(), number - plan.keep_nights + 1)
+        return history.results(number), folder

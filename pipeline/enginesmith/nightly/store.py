@@ -1,0 +1,68 @@
+"""A store's folders.
+
+nights/N/CONFIG/        that night's output folder
+engines/HASH/           an output folder with one promoted engine
+latest/CONFIG/TARGET    a link to the newest of those, which `enginesmith.load` opens
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from enginesmith import storage
+from enginesmith.engine import check_files
+from enginesmith.nightly.history import Result
+from enginesmith.records import Report, TargetReport
+from enginesmith.report import ranking
+
+
+def engine_hash(report: Report, target: TargetReport) -> str:
+    return storage.value_hash([target.name, target.files, target.options, target.hardware, report.signature])[:24]
+
+
+def keep(store: Path, out: Path, report: Report, target: TargetReport) -> None:
+    """Copy the very bytes that passed to a folder named by their hash, with samples to race them on."""
+    folder = store / "engines" / engine_hash(report, target)
+    staging = folder.with_name(f".{folder.name}")
+    if folder.exists():
+        return
+    shutil.rmtree(staging, ignore_errors=True)
+    names = [*target.files, *(name for name in report.files if name.startswith("bundle/samples/"))]
+    for name in names:
+        (staging / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(out / name, staging / name)
+    check_files(staging, target.files)
+    alone = target.model_copy(update={"graph": None, "graph_files": {}})
+    kept = report.model_copy(update={"targets": [alone], "files": names, "reason": None})
+    ranking.conclude(kept)
+    kept.write(staging / "report.json")
+    staging.rename(folder)
+
+
+def link(store: Path, result: Result) -> None:
+    latest = store / "latest" / result.config / result.target
+    latest.parent.mkdir(parents=True, exist_ok=True)
+    (new := latest.with_name(f".{latest.name}")).unlink(missing_ok=True)
+    new.symlink_to(f"../../engines/{result.engine}")
+    os.replace(new, latest)
+
+
+def prune(store: Path, results: Iterable[Result], first_kept: int) -> None:
+    """Drop older nights' folders, and engines that are neither recent, nor the latest, nor the baseline."""
+    needed: dict[object, str | None] = {}
+    for result in (result for result in results if result.outcome == "promoted"):
+        key = (result.config, result.target, result.hardware)
+        needed[key] = result.engine
+        if result.baseline:
+            needed[key, "baseline"] = result.engine
+        if result.night >= first_kept:
+            needed[key, result.night] = result.engine
+    old = [path for path in store.glob("nights/*") if path.name.isdecimal() and int(path.name) < first_kept]
+    unused = [
+        path for path in store.glob("engines/*") if path.name not in needed.values() and (path / "report.json").exists()
+    ]
+    for path in old + unused:
+        shutil.rmtree(path, ignore_errors=True)
