@@ -42,7 +42,7 @@ def rows(section: type[Section], prefix: str, seen: dict[type[Section], str]) ->
         if field.description or same:
             yield f"| `{prefix}{name}` | {default} | {field.description or ''}{same} |"
         if inner and inner not in seen:
-            each = {dict: ".NAME", list: "[]"}.get(typing.get_origin(field.annotation), "")
+            each = {"dict": ".NAME", "list": "[]"}.get(getattr(field.annotation, "__name__", ""), "")
             seen[inner] = f"{prefix}{name}{each}"
             yield from rows(inner, f"{seen[inner]}.", seen)
 

@@ -1,14 +1,16 @@
-"""`bench`, `doctor`, `cache` and the report page."""
+"""`bench`, `explain`, `doctor`, `cache` and the report page."""
 
 import csv
 import json
 import os
 import shutil
 
+import onnx
 from conftest import CPU_AND_RTX
 from enginesmith.engine import read_report
 from enginesmith.records import Finding, Report
 from enginesmith.report import page, tables
+from onnx import numpy_helper
 from test_output_folder import factor_of, save_scaler
 
 
@@ -47,6 +49,26 @@ def test_bench_needs_only_the_folder_and_a_runtime(project, cli):
         assert done.returncode == 0 and "batch=3" in done.stdout and "not verified" in done.stdout
     (project.out / "onnxruntime-fp32/model.onnx").write_bytes(b"cut")
     assert "hash differs" in cli("bench", "out", "--target", "onnxruntime-fp32").stdout
+
+
+def test_explain_finds_a_planted_fault_with_its_module(project, cli):
+    project.model(
+        "def Model():\n    return nn.Sequential(nn.Linear(6, 64), nn.Tanh(), "
+        "nn.Linear(64, 50), nn.Tanh(), nn.Linear(50, 3))"
+    )
+    project.deploy(["onnxruntime", "openvino"], inputs={"input": {"shape": ["batch", 6]}})
+    done = cli("explain", "out")
+    assert done.returncode == 0 and "stays with" in done.stdout and "Gemm" in done.stdout
+    weights = next(
+        numpy_helper.to_array(t)
+        for t in onnx.load(project.out / "bundle/model.onnx").graph.initializer
+        if t.dims == [50, 64]
+    )
+    for target, file in (("onnxruntime-fp32", "model.onnx"), ("openvino-fp32", "model.bin")):
+        path = project.out / target / file
+        path.write_bytes(path.read_bytes().replace(weights.tobytes(), (weights * 1.5).tobytes()))
+        done = cli("explain", "out", "--target", target)
+        assert done.returncode == 1 and "at Gemm in 2 " in done.stdout, done.stdout + done.stderr
 
 
 def test_doctor_and_cache(project, cli):

@@ -223,6 +223,22 @@ class Measured(Record):
     conditions: dict[str, Any] = {}
 
 
+class Layer(Record):
+    op: str
+    module: str | None
+    source: str | None
+    value: float
+
+
+class Explanation(Record):
+    ran_on: str
+    compared: int = 0
+    first_miss: Layer | None = None
+    """With its error."""
+    times: list[Layer] = []
+    """With their milliseconds, slowest first."""
+
+
 class TargetReport(Record):
     name: str
     backend: str

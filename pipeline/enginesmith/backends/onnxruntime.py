@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import collections
+import json
 import shutil
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -47,10 +49,12 @@ def build(graph: Path, folder: Path, target: Target, signature: Signature) -> Bu
     return Built(file=graph.name)
 
 
-def open_artifact(artifact: Path, target: Target, throughput: bool = False) -> backends.Runner:
+def open_artifact(artifact: Path, target: Target, throughput: bool = False, profile: Path | None = None) -> Session:
     import onnxruntime as ort
 
     options = _options()
+    if profile is not None:
+        options.enable_profiling, options.profile_file_prefix = True, str(profile)
     level = _LEVELS[target.options.optimization_level]
     options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, f"ORT_{level}")
     options.intra_op_num_threads = target.options.threads or host.cores()
@@ -64,6 +68,19 @@ def open_artifact(artifact: Path, target: Target, throughput: bool = False) -> b
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     provider = (CUDA, {"device_id": target.device_index, "use_tf32": int(target.options.tf32)})
     return CudaSession(ort.InferenceSession(artifact, options, providers=[provider]), target.device_index)
+
+
+def layer_times(artifact: Path, target: Target, inputs: Arrays, calls: int = 10) -> list[tuple[str, str, float]]:
+    """Each kernel's name, type and median milliseconds."""
+    with tempfile.TemporaryDirectory() as folder:
+        runner = open_artifact(artifact, target, profile=Path(folder) / "profile")
+        for _ in range(calls):
+            runner(inputs)
+        events = json.loads(Path(runner.session.end_profiling()).read_bytes())
+    times = collections.defaultdict(list)
+    for event in (event for event in events if event["name"].endswith("_kernel_time")):
+        times[event["name"].removesuffix("_kernel_time"), event["args"]["op_name"]].append(event["dur"] / 1e3)
+    return [(name, kind, float(np.median(values))) for (name, kind), values in times.items()]
 
 
 def open_graph(graph: Path, optimise: bool = True) -> Session:

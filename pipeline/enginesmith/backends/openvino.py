@@ -90,7 +90,7 @@ def build(graph: Path, folder: Path, target: Target, signature: Signature) -> Bu
     return Built(file=ARTIFACT)
 
 
-def open_artifact(artifact: Any, target: Target, throughput: bool = False) -> backends.Runner:
+def open_artifact(artifact: Any, target: Target, throughput: bool = False, counters: bool = False) -> Compiled:
     """`artifact` is a path, or a model in memory."""
     import openvino as ov
 
@@ -98,6 +98,8 @@ def open_artifact(artifact: Any, target: Target, throughput: bool = False) -> ba
     # Left alone, a CPU with BF16 computes in it without a word.
     asked = options.inference_precision or ("f32" if on_cpu or target.precision == "fp32" else "f16")
     settings: dict[str, Any] = {"PERFORMANCE_HINT": "THROUGHPUT" if throughput else "LATENCY"}
+    if counters:
+        settings["PERF_COUNT"] = True
     if target.device_kind != "npu":
         settings["INFERENCE_PRECISION_HINT"] = asked
     if on_cpu and options.threads:
@@ -108,6 +110,31 @@ def open_artifact(artifact: Any, target: Target, throughput: bool = False) -> ba
     if target.precision == "fp32" and asked == "f32" and runner.computes_in != "f32":
         raise EnginesmithError(f"this device computes in {runner.computes_in}, not in FP32; use precision: fp16")
     return runner
+
+
+def inner_tensors(artifact: Path, target: Target, names: Collection[str], inputs: Arrays) -> Arrays:
+    import openvino as ov
+
+    model = ov.Core().read_model(artifact)
+    model.add_outputs(
+        [
+            port
+            for op in model.get_ordered_ops()
+            for port in op.outputs()
+            if op.get_type_name() != "Result" and port.names & set(names)
+        ]
+    )
+    return open_artifact(model, target)(inputs)
+
+
+def layer_times(artifact: Path, target: Target, inputs: Arrays, calls: int = 10) -> list[tuple[str, str, float]]:
+    """Each kernel's name, type and mean milliseconds."""
+    runner = open_artifact(artifact, target, counters=True)
+    for _ in range(calls):
+        runner(inputs)
+    layers = (layer.get_rt_info() for layer in runner.model.get_runtime_model().get_ops())
+    rows = ([info[key].astype(str) for key in ("originalLayersNames", "layerType", "execTimeMcs")] for info in layers)
+    return [(names.split(",")[0], kind, float(time) / 1e3) for names, kind, time in rows if time != "not_executed"]
 
 
 def _device(target: Target) -> str:

@@ -141,6 +141,19 @@ def bench(
 
 
 @app.command()
+def explain(
+    folder: Annotated[Path, typer.Argument(metavar="DIR")],
+    target: Annotated[str | None, typer.Option(help="Default: the recommended one.")] = None,
+    top: Annotated[int, typer.Option(help="How many of the slowest layers to show.")] = 15,
+    verbose: Verbose = False,
+) -> None:
+    """Find the first layer where an engine leaves the exported graph, and where its time goes."""
+    from enginesmith.cli import explain
+
+    raise typer.Exit(explain.run(folder, target, top))
+
+
+@app.command()
 def nightly(
     plan: Path,
     force: Force = False,

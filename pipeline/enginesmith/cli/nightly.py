@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from pathlib import Path
 
 from enginesmith.cli import console
@@ -33,7 +34,7 @@ def history(where: Path, config: str | None, compare: tuple[int, int] | None, cs
             (r for r in results if r.night in compare), key=lambda r: (r.config, r.target, compare.index(r.night))
         )
     console.table(("date", *summaries.COLUMNS), ([dates[r.night][:10], *summaries.cells(r)] for r in results))
-    for old, new in zip(results, results[1:]) if compare else ():
+    for old, new in itertools.pairwise(results) if compare else ():
         if (old.config, old.target) == (new.config, new.target):
             changed = differences(old, new) + (["the hardware"] if old.hardware != new.hardware else [])
             console.say(f"{new.config} {new.target}: changed: {listing(changed, 12) or 'nothing'}")

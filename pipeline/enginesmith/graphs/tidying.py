@@ -53,7 +53,11 @@ def simplify(model: ir.Model, fuse: bool = False) -> None:
     placed = {value.name: node.metadata_props for node in nodes.walk(model) for value in node.outputs}
     if fuse:
         for node in nodes.walk(model):  # a product with a batch norm folded in is still known as the product
-            product = nodes.made_by(node.inputs[0], "Conv", "ConvTranspose", "Gemm") if node.op_type == "BatchNormalization" else None
+            product = (
+                nodes.made_by(node.inputs[0], "Conv", "ConvTranspose", "Gemm")
+                if node.op_type == "BatchNormalization"
+                else None
+            )
             if product is not None:
                 node.metadata_props.update(product.metadata_props)
         optimizer.optimize_ir(model, should_fold=should_fold)

@@ -129,7 +129,7 @@ def package(folder: Path, out: Path, server: str, name: str | None = None, allow
 
 
 def _register(path: Path, name: str, target: TargetReport) -> None:
-    """Add the model to the server's list. Left alone, the server prefers a GPU, and a CPU with BF16 computes in that."""
+    """Add the model to the server's list. Left alone, it prefers a GPU, and BF16 on a CPU that has it."""
     entry = {"name": name, "base_path": name, "target_device": target.device.upper().replace(":", ".")}
     hint = {"plugin_config": {"INFERENCE_PRECISION_HINT": target.runtime.get("computes_in", "f32")}}
     try:

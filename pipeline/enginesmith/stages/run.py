@@ -13,7 +13,7 @@ from enginesmith.stages.cache import Cache, Entry, R
 from enginesmith.stages.reads import Reads
 
 _MODEL_JOBS = ("export.", "data.", "sources.", "measure.baseline")
-_GRAPH_JOBS = ("stages.lowering", "precision.", "measure.layers")
+_GRAPH_JOBS = ("stages.lowering", "precision.", "stages.explain")
 FOLDER = object()  # among a stage's arguments, stands for the folder that it writes
 
 

@@ -1,0 +1,47 @@
+"""`enginesmith explain`"""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from enginesmith.cli import console
+from enginesmith.engine import read_report
+from enginesmith.errors import ConfigError, EnginesmithError, suggest
+from enginesmith.records import Explanation
+from enginesmith.stages.bench import stored_bundle
+from enginesmith.stages.run import started
+
+
+def run(folder: Path, name: str | None, most: int) -> int:
+    report = read_report(folder)
+    records = {target.name: target for target in report.targets}
+    name = name or report.recommended or next(iter(records), "")
+    if name not in records:
+        raise ConfigError(f"--target {name}: {folder} has no such target; {suggest(name, records)}")
+    if records[name].graph is None:
+        raise EnginesmithError(
+            f"{name} failed, so its files were not kept. To look inside one that missed its limit, deploy it to "
+            "another --out with --set accuracy.max_error=1e9 --set accuracy.max_drop=1, and explain that"
+        )
+    bundle = stored_bundle(folder.absolute())
+    bundle.accuracy.max_error = None  # the usual limits, whatever the deploy allowed its outputs
+    with started(console.LiveProgress(), report.name) as work, work.step(f"{name}: explain"):
+        found: Explanation = work.call("stages.explain:explain", folder.absolute(), records[name], bundle)
+    if miss := found.first_miss:
+        place = "".join(f" {word} {text}" for word, text in (("in", miss.module), ("at", miss.source)) if text)
+        console.say(
+            f"{name} first leaves the exported graph by {miss.value:.3g} at {miss.op}{place} ({found.ran_on})", "red"
+        )
+    else:
+        console.say(
+            f"{name} stays with the exported graph in all {found.compared} tensors compared ({found.ran_on})", "green"
+        )
+    if total := sum(layer.value for layer in found.times):
+        rows = (
+            [f"{one.value:.3f}", f"{one.value / total:.0%}", one.op, one.module or "", one.source or ""]
+            for one in found.times[:most]
+        )
+        console.table(("ms", "share", "kernel", "module", "source"), rows)
+    else:
+        console.say("Time by layer needs a verified ONNX Runtime or OpenVINO target.")
+    return int(miss is not None)

@@ -1,0 +1,85 @@
+"""`explain`: where an engine leaves the exported graph, and where its time goes."""
+
+from __future__ import annotations
+
+import collections
+from pathlib import Path
+
+import onnx_ir as ir
+
+from enginesmith.backends import onnxruntime, openvino
+from enginesmith.bundle import Bundle
+from enginesmith.data.samples import Arrays, Sample
+from enginesmith.graphs import files, nodes, tidying
+from enginesmith.measure.parity import RelativeL2, largest_error
+from enginesmith.precision import layers, simulation
+from enginesmith.records import Explanation, Layer, TargetReport
+from enginesmith.rewrites.driver import make_runnable
+
+_HALF = "~half"
+
+
+def explain(folder: Path, record: TargetReport, bundle: Bundle) -> Explanation:
+    target = record.target()
+    bundle, exported, graph = bundle.narrowed(target), files.load(bundle.graph), files.load(folder / str(record.graph))
+    make_runnable(exported)
+    sample = min([*bundle.data("held_out")] or bundle.samples(), key=bundle.count)
+    live = layers.from_data(exported)
+    # SmoothQuant scales a norm's result on purpose.
+    skipped = ("LayerNormalization",) if record.precision == "int8" else ()
+    makers = {
+        v.name: n
+        for n in exported.graph
+        for v in n.outputs
+        if v in live and nodes.is_tensor(v) and n.op_type not in skipped
+    }
+    wanted = next(layers.watch(exported, makers, [sample]))
+    on_its_runtime = record.backend == "openvino" and record.artifact is not None
+    got = (
+        openvino.inner_tensors(folder / str(record.artifact), target, makers, sample.inputs)
+        if on_its_runtime
+        else _inner_tensors(graph, set(makers), sample)
+    )
+
+    result = Explanation(ran_on="OpenVINO" if on_its_runtime else "the graph, on ONNX Runtime")
+    limits = bundle.limits(record.precision)
+    for name, node in (
+        (name, node) for name, node in makers.items() if name in got and got[name].shape == wanted[name].shape
+    ):
+        (total := RelativeL2()).add(got, {name: wanted[name]})
+        error = total.errors()[name] if record.precision == "int8" else largest_error(got[name], wanted[name])
+        result.compared += 1
+        if error > limits.of(name) and result.first_miss is None:
+            result.first_miss = _layer(node, error)
+    if record.status == "verified" and not target.is_tensorrt:
+        timer = openvino if record.backend == "openvino" else onnxruntime
+        result.times = _by_line(graph, timer.layer_times(folder / str(record.artifact), target, sample.inputs))
+    return result
+
+
+def _inner_tensors(graph: ir.Model, names: set[str], sample: Sample) -> Arrays:
+    tidying.infer_types(graph)
+    copy = graph.clone()
+    watched = [value for node in copy.graph for value in node.outputs if value.name.removesuffix(_HALF) in names]
+    copy.graph.outputs.extend(value for value in watched if not value.is_graph_output())
+    return {name.removesuffix(_HALF): array for name, array in simulation.open_model(copy)(sample.inputs).items()}
+
+
+def _layer(node: ir.Node, value: float) -> Layer:
+    return Layer(op=node.op_type, module=nodes.module_of(node), source=nodes.source_of(node), value=min(value, 1e30))
+
+
+def _by_line(graph: ir.Model, times: list[tuple[str, str, float]]) -> list[Layer]:
+    """Runtimes name a fused kernel after one of its nodes or tensors, often with a suffix of their own."""
+    known = {
+        name: node for node in graph.graph for name in (node.name, *(value.name for value in node.outputs)) if name
+    }
+    totals: dict[tuple[str, str | None, str | None], float] = collections.defaultdict(float)
+    for name, kernel, milliseconds in times:
+        stems = (name[:end] for end in range(len(name), 0, -1) if end == len(name) or name[end] in "/_")
+        node = next((known[stem] for stem in stems if stem in known), None)
+        totals[(kernel, None, None) if node is None else (kernel, nodes.module_of(node), nodes.source_of(node))] += (
+            milliseconds
+        )
+    ranked = sorted(totals.items(), key=lambda item: -item[1])
+    return [Layer(op=op, module=module, source=source, value=total) for (op, module, source), total in ranked]
