@@ -63,6 +63,28 @@ def smallest(members: list[str]) -> str:
     return min(members, key=parameters)
 
 
+def settings_for(source: str, max_side: int | None) -> dict[str, Any]:
+    """The model's own input size, or `max_side` where that is smaller and the model runs at it."""
+    from enginesmith.sources.on_cpu import OnCpu
+    from enginesmith.sources.subject import load_source
+
+    own: dict[str, Any] = {"model": {"source": source, "pretrained": False}, "dims": {"batch": {"min": 1, "max": 3}}}
+    if max_side is None:
+        return own
+    import torch
+
+    for side, args in ((side, args) for side in (max_side, max_side * 3 // 4) for args in ({}, {"img_size": side})):
+        with contextlib.suppress(Exception), torch.no_grad():
+            model = own["model"] | {"args": args}
+            found = load_source(Config.model_validate({"model": model}), OnCpu())
+            if any(int(spec.shape[-1]) <= side for spec in found.inputs.values()) and not args:
+                return own
+            shapes = {name: {"shape": [*spec.shape[:2], side, side]} for name, spec in found.inputs.items()}
+            found.module(*(torch.zeros(1, int(spec.shape[1]), side, side) for spec in found.inputs.values()))
+            return own | {"model": model, "inputs": shapes}
+    return own
+
+
 def recheck(config: Config, out: Path) -> dict[str, float]:
     """Each engine against a new copy of the model, on an input that the deploy never saw."""
     from enginesmith.engine import read_report
@@ -100,14 +122,12 @@ def matrix_misses(out: Path, found: list[Any]) -> list[str]:
     )
 
 
-def try_family(members: list[str], work: Path, pool: workers.Pool) -> dict[str, Any]:
+def try_family(members: list[str], work: Path, max_side: int | None, pool: workers.Pool) -> dict[str, Any]:
     start, source = time.monotonic(), workers.forked(lambda: smallest(members))
-    settings = {
-        "model": {"source": source, "pretrained": False},
-        "dims": {"batch": {"min": 1, "max": 3}},
-        "benchmark": False,
-    }
-    config = Config.model_validate(settings | {"targets": [{"backend": backend} for backend in BACKENDS]})
+    settings = workers.forked(lambda: settings_for(source, max_side))
+    config = Config.model_validate(
+        settings | {"targets": [{"backend": backend} for backend in BACKENDS], "benchmark": False}
+    )
     scratch = work / f"scratch-{os.getpid()}"
     os.environ["ENGINESMITH_CACHE"] = str(scratch / "cache")
     try:
@@ -128,6 +148,9 @@ def try_family(members: list[str], work: Path, pool: workers.Pool) -> dict[str, 
             shutil.copyfile(scratch / "out/deploy.log", work / f"{source.partition(':')[2]}.log")
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+    row["side"] = (
+        settings["inputs"][report.inputs[0].name]["shape"][-1] if "inputs" in settings and report.inputs else None
+    )
     row["errors"] = {
         target.backend: None if target.status == "failed" else target.parity.error for target in report.targets
     }
@@ -146,14 +169,18 @@ def table(rows: list[dict[str, Any]], seed: int) -> str:
         "copy of the model on a fresh input. For TensorRT-RTX the engine is built and its graph is what runs.\n",
         f"**{len(rows)} families: {counts[0]} failed, {counts[1]} wrong.** "
         f"Gaps that the matrix alone missed: {counts[2]}.\n",
-        f"| model | route | {' | '.join(f'error, {backend}' for backend in BACKENDS)} | repairs and rewrites |",
-        "|---|---|---|---|---|---|",
+        "| model | input side | route | "
+        f"{' | '.join(f'error, {backend}' for backend in BACKENDS)} | repairs and rewrites |",
+        "|---|---|---|---|---|---|---|",
     ]
     for row in sorted(rows, key=lambda row: row["source"]):
         errors = (
             "**failed**" if row["errors"][backend] is None else f"{row['errors'][backend]:.0e}" for backend in BACKENDS
         )
-        lines.append(f"| `{row['source']}` | {row['route']} | {' | '.join(errors)} | {', '.join(row['changes'])} |")
+        lines.append(
+            f"| `{row['source']}` | {row.get('side') or 'own'} | {row['route']} | "
+            f"{' | '.join(errors)} | {', '.join(row['changes'])} |"
+        )
     return "\n".join(lines) + "\n"
 
 
@@ -162,6 +189,9 @@ def main() -> None:
     parser.add_argument("--families", type=int, default=60)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--work", type=Path, default=Path("build/sweep"))
+    parser.add_argument(
+        "--max-side", type=int, help="shrink larger inputs to this, where the model allows, to save time"
+    )
     parser.add_argument("--retry", action="store_true", help="try the failed families again")
     parser.add_argument("--backwards", action="store_true", help="start at the other end, for a second process")
     parser.add_argument("--table", action="store_true")
@@ -177,7 +207,7 @@ def main() -> None:
     with workers.Pool() as pool:
         for family in reversed(drawn) if args.backwards else drawn:
             if (row := done().get(family)) is None or (args.retry and (row["reason"] or row["wrong"] or row["missed"])):
-                row = {"family": family} | try_family(known[family], args.work.absolute(), pool)
+                row = {"family": family} | try_family(known[family], args.work.absolute(), args.max_side, pool)
                 with results.open("a") as sink:
                     print(json.dumps(row), file=sink)
                 print(

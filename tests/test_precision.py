@@ -63,6 +63,17 @@ def test_errors_follow_the_contract():
     assert total.errors() == {"y": pytest.approx(0.1)}
 
 
+def test_only_tied_rows_of_a_ranked_list_may_swap():
+    want = {"scores": np.array([0.9, 0.8, 0.70001, 0.7, 0.6, 0.5, 0.4, 0.3]), "labels": np.arange(8)}
+
+    def swapped(row):
+        order = [*range(row), row + 1, row, *range(row + 2, 8)]
+        return {"scores": want["scores"], "labels": want["labels"][order]}
+
+    assert Limits().miss(swapped(2), want) is None
+    assert "'labels' is off" in Limits().miss(swapped(4), want)
+
+
 def test_top_1_gives_the_drop_with_its_interval_and_ignores_filler_rows():
     scores, right = Scores(Accuracy()), np.eye(4)[np.arange(104) % 4]
     scores.add(

@@ -23,7 +23,7 @@ from enginesmith.data.samples import (
     shape_points,
 )
 from enginesmith.errors import EnginesmithError
-from enginesmith.measure.parity import LIMITS, NOISE_CAP, NOISE_MARGIN, has_non_finite, largest_error
+from enginesmith.measure.parity import LIMITS, NOISE_CAP, NOISE_MARGIN, has_non_finite, largest_error, untied
 from enginesmith.records import Point, Signature, TensorSpec
 
 ROUNDING = 2e-7  # a few units in the last place of FP32
@@ -123,7 +123,7 @@ class References:
             if spec.dtype in ("float32", "float64"):
                 factor = 1 + ROUNDING * self._rng.standard_normal(inputs[spec.name].shape)
                 jittered[spec.name] = np.asarray(np.clip(inputs[spec.name] * factor, *bounds(spec)), spec.dtype)
-        shaken = self._shaken(jittered)
+        shaken = untied(self._shaken(jittered), outputs)
         noise = {
             name: largest_error(shaken[name], array) if name in shaken else np.inf for name, array in outputs.items()
         }

@@ -11,6 +11,8 @@ import numpy as np
 from enginesmith.data.samples import Arrays, Sample
 
 LIMITS = {"fp32": 1e-3, "fp16": 2e-2, "int8": 0.15}
+TIE = 2e-4  # of the top score
+SHORTEST_RANKING = 8
 NOISE_CAP = 1e-2  # the furthest that a model's own noise widens the FP32 limit
 NOISE_MARGIN = 4  # a runtime rounds in other places than the probe that measured the noise
 
@@ -32,6 +34,7 @@ class Limits:
 
     def excess(self, got: Arrays, want: Arrays) -> float:
         """The worst output's error as a multiple of its limit."""
+        got = untied(got, want)
         ratios = (
             largest_error(got[name], array) / max(self.of(name, array.dtype.kind == "f"), 1e-12)
             for name, array in want.items()
@@ -40,6 +43,7 @@ class Limits:
 
     def miss(self, got: Arrays, want: Arrays) -> str | None:
         """Why these outputs do not match, if they don't."""
+        got = untied(got, want)
         for name, array in want.items():
             if problem := malformed(name, got, array):
                 return problem
@@ -47,6 +51,36 @@ class Limits:
             if error > limit:
                 return f"output '{name}' is off by {error:.3g} (limit {limit:.3g})"
         return None
+
+
+def untied(got: Arrays, want: Arrays) -> Arrays:
+    """`got`, with tied rows of a ranked list, such as detections, in the reference's order. Rounding decides theirs."""
+    for key, scores in want.items():
+        if (
+            scores.dtype.kind != "f"
+            or scores.ndim != 1
+            or len(scores) < SHORTEST_RANKING
+            or (np.diff(scores) > 0).any()
+        ):
+            continue
+        group = [name for name, array in want.items() if array.shape[:1] == scores.shape]
+        if (
+            len(group) < 2
+            or scores[0] == scores[-1]
+            or any(name not in got or got[name].shape != want[name].shape for name in group)
+        ):
+            continue
+        ours, theirs = (
+            np.hstack([side[name].reshape(len(scores), -1) / (np.abs(want[name]).max() or 1) for name in group])
+            for side in (got, want)
+        )
+        order, free = [], np.ones(len(scores), bool)
+        for row, score in enumerate(scores):
+            tied = np.flatnonzero(free & (np.abs(got[key] - score) <= TIE * np.abs(scores).max()))
+            order.append(tied[np.abs(ours[tied] - theirs[row]).max(1).argmin()] if tied.size else free.argmax())
+            free[order[-1]] = False
+        got = got | {name: got[name][order] for name in group}
+    return got
 
 
 def malformed(name: str, got: Arrays, want: np.ndarray) -> str | None:

@@ -13,7 +13,7 @@ from enginesmith.config.targets import Target
 from enginesmith.data.samples import Arrays, Sample, describe, point_of, unique
 from enginesmith.errors import EnginesmithError, brief
 from enginesmith.measure.accuracy import Scores
-from enginesmith.measure.parity import RelativeL2, largest_error, malformed
+from enginesmith.measure.parity import RelativeL2, largest_error, malformed, untied
 from enginesmith.records import OutputParity, Parity, Verdict
 
 Run = Callable[[Arrays], Arrays]
@@ -63,7 +63,7 @@ class _Judge:
                 sample.kind, f" on the {sample.kind.replace('_', '-')} input"
             )
             try:
-                got = self.run(sample.inputs)
+                got = untied(self.run(sample.inputs), sample.outputs)
             except Exception as error:
                 raise EnginesmithError(f"it fails {where}: {brief(error, 300)}") from error
             for name, want in sample.outputs.items():
