@@ -11,6 +11,7 @@ from __future__ import annotations
 import argparse
 import collections
 import contextlib
+import itertools
 import json
 import os
 import random
@@ -73,7 +74,8 @@ def settings_for(source: str, max_side: int | None) -> dict[str, Any]:
         return own
     import torch
 
-    for side, args in ((side, args) for side in (max_side, max_side * 3 // 4) for args in ({}, {"img_size": side})):
+    for side, sized in itertools.product((max_side, max_side * 3 // 4), (False, True)):
+        args = {"img_size": side} if sized else {}
         with contextlib.suppress(Exception), torch.no_grad():
             model = own["model"] | {"args": args}
             found = load_source(Config.model_validate({"model": model}), OnCpu())

@@ -200,6 +200,20 @@ def test_operators_that_onnx_or_a_backend_lacks(project):
     }
 
 
+def test_two_clamps_of_one_tensor_keep_their_own_bounds(project):
+    project.model("""
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.register_buffer("bounds", torch.tensor([-0.5, 0.5, -0.2, 0.1]))
+            def forward(self, x):
+                a, b, c, d = self.bounds
+                return x.clamp(a, b) + 2 * x.clamp(c, d)
+    """)
+    project.assert_faithful(report := project.deploy())
+    assert report.route == "plain"
+
+
 def test_code_that_fixes_cuda(project):
     project.model("""
         device = torch.device("cuda")

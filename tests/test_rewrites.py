@@ -421,6 +421,6 @@ def test_index_maps_keep_channels_last_and_change_nothing(kernel, stride, paddin
     )
     for node in model.graph:  # as the exporter names it
         node.outputs[0].shape = ir.Shape(["x_0", *node.outputs[0].shape[1:]])
-    assert index_maps.apply(model, "openvino") == 1
+    assert index_maps.apply(model) == 1
     assert not {"Col2Im", "Transpose"} & {node.op_type for node in model.graph}
     close(run(model, {"x": x})[0], F.fold(columns, (6, 7), kernel, 1, padding, stride).permute(0, 2, 3, 1))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 from pathlib import Path
 
@@ -31,9 +32,11 @@ def run(
         subjects = [_named(spec, []) for spec in asked or backends.MODULES]
         if not path.is_file():
             raise ConfigError(f"{path} does not exist")
+        gc.disable()  # a short run that makes many objects and drops none
         from enginesmith.stages import lowering
 
         results = lowering.check(path, subjects, True, trials)
+        gc.freeze()  # or the interpreter walks them all as it exits
     else:
         config = read_config(path, overrides)
         required_first = sorted(config.targets, key=lambda target: target.optional)

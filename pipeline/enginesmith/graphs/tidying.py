@@ -61,6 +61,7 @@ def simplify(model: ir.Model, fuse: bool = False) -> None:
             if product is not None:
                 node.metadata_props.update(product.metadata_props)
         optimizer.optimize_ir(model, should_fold=should_fold)
+        _adopt_constants(model)
     else:
         optimizer.fold_constants_ir(model, onnx_shape_inference=True, should_fold=should_fold)
         sweep(model)
@@ -73,6 +74,14 @@ def simplify(model: ir.Model, fuse: bool = False) -> None:
             donors = [placed.get(value.name) for value in node.outputs] + [n.metadata_props for n in node.successors()]
             node.metadata_props.update(next(filter(None, donors), {}))
     infer_types(model)
+
+
+def _adopt_constants(model: ir.Model) -> None:
+    """onnxscript's rules name a new constant after an input, so a second rule on that input evicts the first's."""
+    for index, value in enumerate(value for node in nodes.walk(model) for value in node.inputs if value is not None):
+        if value.const_value is not None and value.producer() is None and not value.is_initializer():
+            value.name = f"{value.name}~{index}"
+            model.graph.register_initializer(value)
 
 
 def _fold_static_sizes(model: ir.Model) -> None:

@@ -18,7 +18,7 @@ from enginesmith.graphs.builder import Builder, Decline
 from enginesmith.records import Finding
 from enginesmith.rewrites import element_types, function_bodies, legacy_files
 from enginesmith.rewrites.rule import Rewrite
-from enginesmith.support.checker import INVALID, Checker, Gap
+from enginesmith.support.checker import INVALID, Checker, Gap, forget_traits
 
 FAMILIES = (
     "bitwise", "folding", "fourier", "masks", "matrices", "padding", "pooling", "recurrent", "regions",
@@ -80,6 +80,7 @@ def close_gaps(model: ir.Model, checker: Checker, rules: Sequence[Rewrite] | Non
     if any(finding.rewrite for finding in findings):
         common.RemoveUnusedNodesPass()(model)
     for node, finding, declined in open_gaps:
+        forget_traits(node)
         if node.graph is None or (gap := checker.gap(node, model)) is None:  # its readers were rewritten around it
             continue
         if finding.rewrite:

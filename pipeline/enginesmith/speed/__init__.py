@@ -7,7 +7,7 @@ import onnx_ir as ir
 from enginesmith.speed import index_maps
 
 
-def apply(model: ir.Model, backend: str) -> dict[str, int]:
+def apply(model: ir.Model) -> dict[str, int]:
     """How often each pass acted."""
-    counts = {"index maps": index_maps.apply(model, backend)}
+    counts = {"index maps": index_maps.apply(model)}
     return {name: count for name, count in counts.items() if count}

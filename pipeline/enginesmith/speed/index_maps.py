@@ -36,7 +36,7 @@ class Region:
     """In order; the last one gives the result."""
 
 
-def apply(model: ir.Model, backend: str) -> int:
+def apply(model: ir.Model) -> int:
     count, taken = 0, set[ir.Node]()
     for node in reversed(list(model.graph)):
         if node not in taken and _moves(node) and (region := _region(node)) and _replace(model, region):

@@ -136,7 +136,7 @@ class Deploy:
         stored = output.StoredBundle(
             exported=model,
             prepared=self.bundle.prepared,
-            config=config.model_dump(mode="json", exclude_unset=True, fallback=str),
+            config=config.model_dump(mode="json", fallback=str),
         )
         stored.write(path := run.cache.scratch / "bundle.json")
         self.files["bundle/bundle.json"] = path

@@ -68,20 +68,26 @@ def _has_driver() -> bool:
 
 
 def capability(run: Run, target: Target) -> Capability:
+    def ask() -> Capability:
+        try:
+            found: Capability = run.call("stages.engines:probe_job", target)
+        except EnginesmithError as error:  # a broken install or driver is a reason to skip, like a missing one
+            return Capability(reason=f"needs a working {target.backend}: {error}")
+        return found
+
     if backends.version(target.backend) is None:
         return backends.missing(target.backend)
     if target.device_kind == "cpu":
         return probe_job(target)
     if target.device_kind != "cuda" or _has_driver():
-        found: Capability = run.call("stages.engines:probe_job", target)
-        return found
+        return ask()
     # With no driver the answer depends on the installed wheels alone.
     parts = {
         "target": target.model_dump(include={"backend", "gpu", "options"}),
         "wheels": backends.installed(target.backend),
     }
     return run.cache.stage(
-        "probe", target.backend, parts, Capability, lambda _: (run.call("stages.engines:probe_job", target), None)
+        "probe", target.backend, parts, Capability, lambda _: (ask(), None)
     ).result
 
 

@@ -19,7 +19,7 @@ from enginesmith.graphs import files, tidying
 from enginesmith.records import Finding, Lowered
 from enginesmith.rewrites import driver, legacy_files
 from enginesmith.rewrites.rule import Rewrite
-from enginesmith.support.checker import Checker
+from enginesmith.support.checker import Checker, note_traits
 
 Choice = bool | list[str]  # the config's `rewrites`
 
@@ -39,6 +39,7 @@ def check(
     """The findings for each (target, version). The rewrites really run, on a copy that is then dropped."""
     model, rules = files.load(graph), _rules(choice)
     legacy_files.flatten(model)
+    note_traits(model)
     results = []
     for target, version in subjects:
         checker = _checker(target, version, trials)
@@ -56,7 +57,7 @@ def lower(bundle: Bundle, target: Target, choice: Choice, fast: bool, folder: Pa
     comparable = not any(finding.resolution == "plugin" for finding in findings)  # only TensorRT can run a plugin
     if fast and comparable:
         quick = _narrowed(bundle)
-        if passes := speed.apply(quick, target.backend):
+        if passes := speed.apply(quick):
             workers.progress("comparing")
             closed = all(finding.resolution != "unresolved" for finding in driver.close_gaps(quick, checker, rules))
             miss = _save_and_compare(quick, bundle, rules, folder) if closed else "they left a gap"

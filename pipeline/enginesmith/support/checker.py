@@ -16,6 +16,7 @@ from enginesmith.support.traits import fault, traits
 
 _VENDOR_DOMAINS = {"com.microsoft": "onnxruntime", "org.openvinotoolkit": "openvino", "trt": "tensorrt"}
 INVALID = "invalid"
+_NOTED = "traits"
 _ONLY_SIZES = {"Constant", "Shape", "Size"}
 
 
@@ -24,6 +25,16 @@ class Gap:
     reason: str
     when: tuple[str, ...] = ()
     certain: bool = True
+
+
+def note_traits(model: ir.Model) -> None:
+    """Work out each node's traits once, for a model that several checkers will read. `forget_traits` undoes it."""
+    for node in nodes.walk(model):
+        node.meta[_NOTED] = fault(node, nodes.opset(model)), traits(node, nodes.opset(model))
+
+
+def forget_traits(node: ir.Node) -> None:
+    node.meta.pop(_NOTED, None)
 
 
 class Checker:
@@ -42,11 +53,11 @@ class Checker:
     def gap(self, node: ir.Node, model: ir.Model, trial: bool = True) -> Gap | None:
         if node.op_type == "Constant" or self.is_plugin(node):
             return None
-        if broken := fault(node, nodes.opset(model)):
+        broken, found = node.meta.get(_NOTED) or (fault(node, nodes.opset(model)), traits(node, nodes.opset(model)))
+        if broken:
             return Gap(f"is not valid ONNX: it {broken}", (INVALID,))
         if self.target.is_tensorrt and (broken := breach(node)):
             return Gap(f"{broken} ({self.target.backend}, documented)")
-        found = traits(node, nodes.opset(model))
         standard = node.domain in ("", "ai.onnx")
         if standard and (entry := self.matrix.gap(node.op_type, found)):
             return Gap(f"{entry.reason} ({self.label}, {entry.evidence})", entry.when)
