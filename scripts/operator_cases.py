@@ -227,6 +227,7 @@ def probes() -> Iterator[Case]:
         yield probe("ScatterND", real(4, 3), [[1], [3]], real(2, 3), live=3, reduction=reduction)
         yield probe("ScatterElements", real(4, 2), [[1, 0], [3, 2]], real(2, 2), live=3, reduction=reduction)
     yield from (probe(op, real(5)) for op in ("ArgMax", "ArgMin"))
+    yield probe("Einsum", real(2, 3), real(4, 3), live=2, equation="I D, J D -> I J")
     yield probe("Range", 0, 7, 1, live=0)
     for dtype in ("float32", "int64", "bool"):
         yield probe("ConstantOfShape", [2, 3], live=0, value=numpy_helper.from_array(np.ones(1, dtype)))

@@ -395,6 +395,15 @@ def test_the_standards_own_definition_serves_where_we_have_none():
     close(mean, x.mean(1, keepdim=True))
 
 
+@seeded
+@given(st.sampled_from(["B I d, B J d -> B I J", "bID,bjD", "...Ii,...Ji->...JI"]))
+def test_einsum_in_upper_case(equation):
+    a, b = normal(2, 3, 4), normal(2, 5, 4)
+    close(
+        rewritten("einsum_in_lower_case", "Einsum", {"a": a, "b": b}, equation=equation), torch.einsum(equation, a, b)
+    )
+
+
 def test_a_rewrite_says_why_it_declines():
     with pytest.raises(Decline, match="up to 32"):
         rewritten("determinant_by_elimination", "Det", {"x": normal(1, 40, 40)})

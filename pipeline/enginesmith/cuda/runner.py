@@ -16,6 +16,8 @@ import numpy as np
 from enginesmith.cuda.device import CudaError, Device
 from enginesmith.cuda.lane import Lane
 
+_NOISE = ("cudaError 35", "driver version", "While parsing node", "--- Begin node", "--- End node")
+
 
 @functools.cache
 def logger_for(trt: Any) -> Any:
@@ -35,7 +37,7 @@ def logger_for(trt: Any) -> Any:
         def why(self) -> str:
             """The errors since the last call. With no driver, each is followed by a CUDA error that hides it."""
             errors, self.errors = self.errors, []
-            causes = [text for text in errors if "cudaError 35" not in text and "driver version" not in text] or errors
+            causes = [text for text in errors if not any(noise in text for noise in _NOISE)] or errors
             return "; ".join(" ".join(text.split()) for text in causes[:2])[:600] or "it gave no reason"
 
     return Logger()

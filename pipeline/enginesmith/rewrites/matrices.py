@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import string
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from enginesmith.graphs import nodes
 from enginesmith.graphs.builder import Builder, Decline
 from enginesmith.rewrites.rule import rewrite
 
@@ -31,6 +33,16 @@ def determinant_by_elimination(g: Builder, node: ir.Node) -> Any:
         result = result * g.Where(g.Equal(best, step), pivot, -pivot)
         table = table - g.slice(table, -1, step, step + 1) * (pivot_row / g.Where(g.Equal(pivot, 0), 1, pivot))
     return g.Squeeze(result, axes=[-2, -1])
+
+
+@rewrite("Einsum")
+def einsum_in_lower_case(g: Builder, node: ir.Node) -> Any:
+    """The letters keep their order, which decides the result's axes when the equation has no arrow."""
+    equation = nodes.attribute(node, "equation")
+    letters = sorted(set(filter(str.isalpha, equation)))
+    if equation == equation.lower() or len(letters) > len(string.ascii_lowercase):
+        raise Decline("only equations with upper-case letters, and up to 26 in all, are covered")
+    return g.Einsum(*node.inputs, equation=equation.translate(dict(zip(map(ord, letters), string.ascii_lowercase))))
 
 
 @rewrite("MatMul")

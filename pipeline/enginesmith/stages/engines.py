@@ -86,9 +86,7 @@ def capability(run: Run, target: Target) -> Capability:
         "target": target.model_dump(include={"backend", "gpu", "options"}),
         "wheels": backends.installed(target.backend),
     }
-    return run.cache.stage(
-        "probe", target.backend, parts, Capability, lambda _: (ask(), None)
-    ).result
+    return run.cache.stage("probe", target.backend, parts, Capability, lambda _: (ask(), None)).result
 
 
 def judging_parts(bundle: Bundle, digests: dict[str, str]) -> dict[str, Any]:

@@ -64,6 +64,8 @@ def _of_attributes(node: ir.Node, schema: Any) -> Iterator[str]:
             yield f"{name}={value}"
         elif (name in _WHEN_SET and value) or (name.endswith("window_size") and value != default.i):
             yield f"with {name}"
+        elif name == "equation" and value != value.lower():
+            yield "upper-case equation"
         elif name == "dilations" and node.op_type in _POOLS and max(value) > 1:
             yield "dilated"
         elif name == "axes" and node.op_type == "Resize":
