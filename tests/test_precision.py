@@ -222,7 +222,7 @@ def test_a_users_metric_decides(project):
 def test_a_trained_classifier_keeps_its_accuracy_on_photographs(project):
     evaluation = SHARED_IMAGES / "evaluation"
     data = {"calibration": {"images": str(SHARED_IMAGES / "calibration"), "limit": 60}}
-    data["evaluation"] = {"images": str(evaluation), "labels": str(evaluation / "labels.csv"), "limit": 100}
+    data["evaluation"] = {"images": str(evaluation), "labels": str(evaluation / "labels.csv")}
     report = project.deploy(
         ["openvino"],
         "int8",

@@ -205,3 +205,16 @@ def test_init_writes_a_config_that_deploys_or_says_what_to_fill_in(project, cli)
         "inputs.ids.shape",
         "inputs.mask.shape",
     ]
+
+
+def test_until_deploys_the_part_before_a_step_that_cannot_be(project):
+    project.model("""
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.head = nn.Linear(6, 2)
+            def forward(self, x):
+                return sorted(self.head(x * 2).tolist())
+    """)
+    report = project.deploy(model={"source": "net.py:build", "until": "head"})
+    assert report.status == "passed" and report.outputs[0].shape == ["batch", 2]

@@ -6,6 +6,7 @@ the work in between treats each selected row by itself, which is checked node by
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,11 @@ _ROW_WISE = set(
 _AXIAL = {"Gather": 0, "Concat": 0, "Split": 0, "Softmax": -1, "LogSoftmax": -1, "LayerNormalization": -1, "ArgMax": 0}
 _NEUTRAL = {"ReduceSum": 0, "ReduceMean": 0, "ReduceProd": 1, "ReduceL2": 0, "ReduceMax": -np.inf, "ReduceMin": np.inf}
 _ON_SIZES = {"Gather", "Slice", "Concat", "Squeeze", "Unsqueeze", "Reshape", "Identity", "Max", "Equal", "Where", "Abs"}
+
+
+def _counts(value: ir.Value | None) -> list[str]:
+    """The sizes that torch.export marks as depending on the data."""
+    return [str(size) for size in (() if value is None else value.shape or ()) if re.fullmatch(r"u\d+", str(size))]
 
 
 class _Rows:
@@ -63,6 +69,9 @@ class _Rows:
     def _follow(self, node: ir.Node) -> None:
         op, first = node.op_type, node.inputs[0]
         axis = self.axis(first) if first in self.values else None
+        if any(_counts(value) for value in node.inputs if value not in self.values):
+            raise Decline(f"{op} also takes the rows of another selection")
+        self.symbols.update(*map(_counts, node.outputs))  # the exporter may give one count several names
         if op == "Shape" or (op in _ON_SIZES and not self.values & set(node.inputs)):
             self.sizes.update(node.outputs)
         elif (op == "ScatterND" and axis is None and self.axis(node.inputs[1]) == 0) or (

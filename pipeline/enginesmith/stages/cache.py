@@ -226,7 +226,7 @@ class Cache:
             total = sum(index.size for _, index in entries)
             for path, index in entries:
                 stale = older_than_days is not None and time.time() - path.stat().st_mtime >= older_than_days * 86400
-                if stale or (max_bytes is not None and total > max_bytes):
+                if stale or (max_bytes is not None and (total > max_bytes or not max_bytes)):
                     path.unlink()
                     (self.root / "locks" / path.stem).unlink(missing_ok=True)
                     total -= index.size
