@@ -36,9 +36,9 @@ def entries_for(op: str, results: list[Result], opsets: tuple[int, int]) -> list
             continue
         when = (found - works or found) if passing else frozenset()
         when = next((known for known in blamed if known <= found), when)
-        # Narrow integers pass on small values and fail where they wrap round.
-        wraps = status == "wrong results" and when == {"input is uint8"}
-        if any(when <= other for other in passing) and not wraps:
+        # Narrow integers pass on small values and fail where they wrap round; an empty input, on some axes only.
+        by_chance = status == "wrong results" and (when == {"input is uint8"} or "empty input" in when)
+        if any(when <= other for other in passing) and not by_chance:
             unexplained += 1
         else:
             blamed.setdefault(when, []).append(status)
