@@ -169,6 +169,7 @@ def table(rows: list[dict[str, Any]], seed: int) -> str:
         "deploys the smallest model of each: random weights, batch 1 to 3, "
         "FP32. Each engine is then compared with a new",
         "copy of the model on a fresh input. For TensorRT-RTX the engine is built and its graph is what runs.\n",
+        "A row with a number for its input side ran under `--max-side 128`, which saves time on a small machine.\n",
         f"**{len(rows)} families: {counts[0]} failed, {counts[1]} wrong.** "
         f"Gaps that the matrix alone missed: {counts[2]}.\n",
         "| model | input side | route | "
