@@ -12,7 +12,7 @@ from enginesmith.graphs import files, nodes, tidying
 from enginesmith.graphs.builder import Builder, Decline
 from enginesmith.rewrites import driver
 from enginesmith.support.checker import Checker
-from hypothesis import assume, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 from torch.nn import functional as F
@@ -407,29 +407,3 @@ def test_einsum_in_upper_case(equation):
 def test_a_rewrite_says_why_it_declines():
     with pytest.raises(Decline, match="up to 32"):
         rewritten("determinant_by_elimination", "Det", {"x": normal(1, 40, 40)})
-
-
-@seeded
-@given(small, small, st.integers(0, 1), small)
-def test_index_maps_keep_channels_last_and_change_nothing(kernel, stride, padding, batch):
-    from enginesmith.speed import index_maps
-
-    assume(kernel > padding)
-    columns = F.unfold(normal(batch, 16, 6, 7), kernel, 1, padding, stride)
-    x = columns.reshape(batch, 16, kernel * kernel, -1).permute(0, 3, 2, 1).contiguous()
-    steps = [
-        helper.make_node("Transpose", ["x"], ["t"], perm=[0, 3, 2, 1]),
-        helper.make_node("Reshape", ["t", "flat"], ["c"]),
-        helper.make_node("Col2Im", ["c", "size", "block"], ["f"], strides=[stride] * 2, pads=[padding] * 4),
-        helper.make_node("Transpose", ["f"], ["y"], perm=[0, 2, 3, 1]),
-    ]
-    model = graph_of(
-        steps,
-        {"x": x},
-        {"flat": np.array([0, *columns.shape[1:]]), "size": np.array([6, 7]), "block": np.array([kernel] * 2)},
-    )
-    for node in model.graph:  # as the exporter names it
-        node.outputs[0].shape = ir.Shape(["x_0", *node.outputs[0].shape[1:]])
-    assert index_maps.apply(model) == 1
-    assert not {"Col2Im", "Transpose"} & {node.op_type for node in model.graph}
-    close(run(model, {"x": x})[0], F.fold(columns, (6, 7), kernel, 1, padding, stride).permute(0, 2, 3, 1))

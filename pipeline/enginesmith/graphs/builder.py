@@ -55,7 +55,7 @@ class Builder:
         typed = [_attribute(schema, name, value) for name, value in attributes.items()]
         node = self._add(ir.Node("", op, values, typed, num_outputs=outputs))
         if not nodes.subgraphs(node):
-            self._infer(schema, node)
+            infer(schema, node)
         return node.outputs[0] if outputs == 1 else tuple(node.outputs)
 
     def constant(self, data: Any, dtype: ir.DataType | None = None) -> Any:
@@ -183,21 +183,23 @@ class Builder:
             for kind, given in zip(kinds, inputs)
         ]
 
-    def _infer(self, schema: Any, node: ir.Node) -> None:
-        present = [value for value in node.inputs if value is not None]
-        if any(value.type is None for value in present):
-            return
-        types, data = {}, {}
-        for value in present:
-            types[value.name] = ir.serde.serialize_value(value).type
-            tensor = ir.convenience.get_const_tensor(value) if nodes.is_constant(value) else None
-            if tensor is not None and tensor.size <= 64:
-                data[value.name] = ir.serde.serialize_tensor(tensor)
-        inferred = onnx.shape_inference.infer_node_outputs(schema, ir.serde.serialize_node(node), types, data)
-        for value in node.outputs:
-            if value.name in inferred:
-                value.type = ir.serde.deserialize_type_proto_for_type(inferred[value.name])
-                value.shape = ir.serde.deserialize_type_proto_for_shape(inferred[value.name])
+
+def infer(schema: Any, node: ir.Node) -> None:
+    """Set the types and shapes of one node's results from those of its inputs."""
+    present = [value for value in node.inputs if value is not None]
+    if any(value.type is None for value in present):
+        return
+    types, data = {}, {}
+    for value in present:
+        types[value.name] = ir.serde.serialize_value(value).type
+        tensor = ir.convenience.get_const_tensor(value) if nodes.is_constant(value) else None
+        if tensor is not None and tensor.size <= 64:
+            data[value.name] = ir.serde.serialize_tensor(tensor)
+    inferred = onnx.shape_inference.infer_node_outputs(schema, ir.serde.serialize_node(node), types, data)
+    for value in node.outputs:
+        if value.name in inferred:
+            value.type = ir.serde.deserialize_type_proto_for_type(inferred[value.name])
+            value.shape = ir.serde.deserialize_type_proto_for_shape(inferred[value.name])
 
 
 def _attribute(schema: Any, name: str, value: Any) -> ir.Attr:

@@ -112,6 +112,11 @@ def sizes(value: ir.Value | None) -> list[int | None] | None:
     return [size if isinstance(size, int) else None for size in value.shape]
 
 
+def same_shape(a: ir.Value, b: ir.Value) -> bool:
+    """Whether both are known to have one shape, whatever their dynamic sizes turn out to be."""
+    return a.shape is not None and a.shape == b.shape and all(isinstance(size, int) or size.value for size in a.shape)
+
+
 def is_tensor(value: ir.Value | None, *dtypes: ir.DataType) -> bool:
     return value is not None and isinstance(value.type, ir.TensorType) and (not dtypes or value.dtype in dtypes)
 

@@ -2,12 +2,31 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 import onnx_ir as ir
 
-from enginesmith.speed import index_maps
+from enginesmith.graphs import tidying
+from enginesmith.speed import index_maps, masks, rows, scales, selections, shapes
+
+# In order: each of the first five clears the way for those after it.
+PASSES = {
+    "swapped axes": shapes.swap_directly,
+    "idle masks": masks.apply,
+    "idle reshapes": shapes.drop_idle_reshapes,
+    "selections": selections.apply,
+    "unit axes": shapes.drop_unit_axes,
+    "scales": scales.apply,
+    "token rows": rows.apply,
+    "index maps": index_maps.apply,
+}
 
 
-def apply(model: ir.Model) -> dict[str, int]:
+def apply(model: ir.Model, without: Collection[str] = ()) -> dict[str, int]:
     """How often each pass acted."""
-    counts = {"index maps": index_maps.apply(model)}
-    return {name: count for name, count in counts.items() if count}
+    counts = {}
+    for name, one in PASSES.items():
+        if name not in without and (count := one(model)):
+            counts[name] = count
+            tidying.sweep(model)
+    return counts

@@ -17,6 +17,7 @@ from onnx_ir.passes import common
 
 from enginesmith.graphs import nodes
 from enginesmith.graphs.builder import Builder
+from enginesmith.rewrites.folding import window_settings
 
 SHORTEST_RUN = 16
 LARGEST = 1 << 23  # elements of one sample
@@ -128,8 +129,7 @@ def _folded(node: ir.Node, columns: np.ndarray) -> list[np.ndarray]:
     """One map for each window that can overlap at a pixel."""
     image, kernel = (nodes.integers(value) or [] for value in node.inputs[1:])
     rank = len(kernel)
-    strides, dilations = (nodes.attribute(node, name, [1] * rank) for name in ("strides", "dilations"))
-    pads, choices, counts = nodes.attribute(node, "pads", [0] * 2 * rank), [], []
+    (strides, dilations, pads), choices, counts = window_settings(node, rank), [], []
     for axis in range(rank):
         counts.append(
             (image[axis] + pads[axis] + pads[rank + axis] - dilations[axis] * (kernel[axis] - 1) - 1) // strides[axis]
