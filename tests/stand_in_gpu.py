@@ -271,6 +271,7 @@ class Plan:
     """What a builder would have put in a plan, and the knobs that tests turn."""
 
     def __init__(self, model, profiles):
+        self.layers = [node.op_type for node in model.graph.node]
         self.session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
         self.profiles = profiles
         kinds = {1: "FLOAT", 10: "HALF", 16: "BF16", 9: "BOOL", 7: "INT64", 6: "INT32"}
@@ -329,6 +330,8 @@ class ICudaEngine:
 
 
 class IExecutionContext:
+    profiler = None
+
     def __init__(self, engine):
         self._engine, self._gpus, self._plan = engine, engine._gpus, engine._plan
         self._profile, self._shapes, self._addresses, self._allocators, self._seen = None, {}, {}, {}, set()
@@ -403,6 +406,8 @@ class IExecutionContext:
 
         first = str(shapes) not in self._seen
         self._seen.add(str(shapes))
+        for index, name in enumerate(plan.layers if self.profiler else ()):
+            self.profiler.report_layer_time(name, plan.cost_ms(first) * (index + 1))
         if not self._allocators:
             gpus.queue(stream, lambda: store(compute()), plan.cost_ms(first))
             return True
@@ -421,6 +426,7 @@ class Tensorrt:
     """The module, with the real enums and base classes."""
 
     ILogger, IOutputAllocator = tensorrt_rtx.ILogger, tensorrt_rtx.IOutputAllocator
+    IProfiler = tensorrt_rtx.IProfiler
     TensorIOMode, TensorLocation = tensorrt_rtx.TensorIOMode, tensorrt_rtx.TensorLocation
 
     def __init__(self, gpus):

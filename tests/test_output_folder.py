@@ -67,6 +67,7 @@ def test_a_change_rebuilds_just_what_depends_on_it(project):
     assert project.steps["data"] == "calibration data changed"
     assert project.rebuilt() == {
         "data",
+        "onnxruntime-int8: calibrate",
         "onnxruntime-int8: int8 graph",
         "onnxruntime-int8: verify",
         "openvino-fp32: verify",

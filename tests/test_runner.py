@@ -341,3 +341,12 @@ def test_an_rtx_plan_on_a_card_that_it_does_not_cover_is_built_but_not_run(monke
     built = tensorrt.build(graph, tmp_path, Target(backend="tensorrt-rtx", device="cuda:1"), signature)
     assert "H100" in built.reason and (tmp_path / built.file).stat().st_size
     assert "A100" in tensorrt.probe(Target(backend="tensorrt-rtx", gpu="A100")).reason
+
+
+def test_layers_are_timed_outside_a_cuda_graph(card):
+    inputs = {"a": rows(2), "b": rows(2)}
+    with card.open(TWO_WAYS) as runner:
+        for _ in range(3):  # by now the call is captured
+            runner(inputs)
+        times = runner.layer_times(inputs, calls=3)
+    assert times and all(time > 0 for time in times.values())

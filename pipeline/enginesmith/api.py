@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import copy
+import importlib
 import os
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from enginesmith.config.reading import Document, read_config
 from enginesmith.config.schema import Config
 from enginesmith.errors import ConfigError, EnginesmithError
 from enginesmith.records import Report
 from enginesmith.stages import deploy as stages
+
+if TYPE_CHECKING:
+    import torch
 
 
 class DeployFailed(EnginesmithError):
@@ -23,23 +29,39 @@ class DeployFailed(EnginesmithError):
 
 
 def deploy(
-    config: str | os.PathLike[str] | Mapping[str, Any],
+    config: str | os.PathLike[str] | Mapping[str, Any] | torch.nn.Module,
     out: str | os.PathLike[str] | None = None,
     *,
     overrides: Sequence[str] = (),
     only: Sequence[str] = (),
     require: Sequence[str] = (),
     force: bool = False,
+    example_inputs: Any = None,
+    **keys: Any,
 ) -> Report:
-    """What `enginesmith deploy` does, for a config file or a mapping of the same keys."""
-    if isinstance(config, Mapping):
-        document = Document("config", Path.cwd(), dict(config))
-        for assignment in overrides:
-            document.override(assignment)
-        settings = document.validate(Config)
-    else:
-        settings = read_config(Path(config), overrides)
-    result = stages.deploy(settings, None if out is None else Path(out), only, require, force)
+    """What `enginesmith deploy` does, for a config file, a mapping of the same keys, or a live module.
+
+    A module comes with `example_inputs` (a tensor, a tuple or a dictionary), and any `keys` of a config.
+    """
+    if not isinstance(out, str | os.PathLike | None):
+        raise ConfigError("deploy: the second argument is the output folder; pass examples as example_inputs=")
+    with tempfile.TemporaryDirectory(prefix="enginesmith-") as scratch:
+        if hasattr(config, "state_dict"):
+            config = importlib.import_module("enginesmith.sources.live").settings(
+                config, example_inputs, keys, Path(scratch)
+            )
+        elif keys or example_inputs is not None:
+            raise ConfigError(
+                f"deploy: {next(iter(keys), 'example_inputs')}= goes with a live module; put it in the config"
+            )
+        if isinstance(config, Mapping):
+            document = Document("config", Path.cwd(), copy.deepcopy(dict(config)))
+            for assignment in overrides:
+                document.override(assignment)
+            settings = document.validate(Config)
+        else:
+            settings = read_config(Path(config), overrides)
+        result = stages.deploy(settings, None if out is None else Path(out), only, require, force)
     if result.exit_status == ConfigError.exit_status:
         raise ConfigError(result.report.reason)
     if result.exit_status:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +17,16 @@ from enginesmith.measure.parity import Limits
 from enginesmith.records import Exported, Prepared, Signature
 
 GRAPH = "model.onnx"
+
+
+def graph_files(graph: Path) -> list[Path]:
+    """A graph, and the side file of weights that a large one has."""
+    return sorted(graph.parent.glob(f"{graph.name}*"))
+
+
+def copy_graph(graph: Path, folder: Path) -> None:
+    for path in graph_files(graph):
+        shutil.copyfile(path, folder / path.name)
 
 
 @dataclass(frozen=True)

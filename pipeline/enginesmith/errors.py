@@ -36,6 +36,11 @@ def listing(items: Iterable[object], most: int = 5) -> str:
     return ", ".join(words[:most]) + (f" and {len(words) - most} more" if len(words) > most else "")
 
 
+def location(module: str | None, source: str | None) -> str:
+    """To follow an operator's name."""
+    return "".join(f" {word} {text}" for word, text in (("in", module), ("at", source)) if text)
+
+
 def brief(error: BaseException | str, most: int = 400) -> str:
     """A library's error as one short line."""
     if isinstance(error, EnginesmithError):

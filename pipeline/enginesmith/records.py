@@ -8,8 +8,9 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from enginesmith import host
 from enginesmith.config.targets import Dim, Target
-from enginesmith.errors import EnginesmithError, brief
+from enginesmith.errors import EnginesmithError, brief, location
 
 Point = dict[str, int]  # a value for each named size
 
@@ -91,10 +92,8 @@ class Finding(Record):
     advice: str | None = None
 
     def __str__(self) -> str:
-        where = "".join(f" {word} {text}" for word, text in (("in", self.module), ("at", self.source)) if text)
-        return f"{self.op}{where or f' (node {self.node})'}: {self.reason}" + (
-            f". {self.advice}" if self.advice else ""
-        )
+        where = location(self.module, self.source) or f" (node {self.node})"
+        return f"{self.op}{where}: {self.reason}" + (f". {self.advice}" if self.advice else "")
 
 
 class Exported(Record):
@@ -239,6 +238,20 @@ class Explanation(Record):
     """With their milliseconds, slowest first."""
 
 
+class Trial(Record):
+    change: str
+    gain: float
+    """The default's time over this one's."""
+    won: bool
+
+
+class Tuning(Record):
+    options: dict[str, Any] = {}
+    """The winners. They hold on the processor that they were raced on."""
+    cpu: dict[str, Any] = {}
+    trials: list[Trial] = []
+
+
 class TargetReport(Record):
     name: str
     backend: str
@@ -247,6 +260,7 @@ class TargetReport(Record):
     optional: bool = False
     gpu: str | None = None
     max_latency_ms: float | None = None
+    tune: bool | float | None = None
     status: Literal["verified", "built", "skipped", "failed"]
     reason: str | None = None
     artifact: str | None = None
@@ -256,12 +270,15 @@ class TargetReport(Record):
     options: dict[str, Any] = {}
     version: str | None = None
     hardware: str | None = None
+    node: dict[str, Any] = {}
+    """The node of a fleet that made it, where that was not the report's `host`."""
     files: dict[str, str] = {}
     """The SHA-256 of each file of the artifact."""
     graph_files: dict[str, str] = {}
     size_bytes: int | None = None
     passes: dict[str, int] = {}
     reduction: Reduced | None = None
+    tuning: Tuning | None = None
     runtime: dict[str, Any] = {}
     parity: Parity = Parity()
     accuracy: TaskAccuracy = TaskAccuracy()
@@ -271,10 +288,12 @@ class TargetReport(Record):
     peak_memory_bytes: int | None = None
     conditions: dict[str, Any] = {}
 
-    def target(self) -> Target:
+    def target(self, tuned: bool = True) -> Target:
         given = self.model_dump(
-            include={"name", "backend", "precision", "device", "gpu", "max_latency_ms", "dims", "options"}
+            include={"name", "backend", "precision", "device", "gpu", "max_latency_ms", "tune", "dims", "options"}
         )
+        if tuned and self.tuning and self.tuning.cpu == host.cpu():
+            given["options"] |= self.tuning.options
         return Target.model_validate(given, context={"stored": True})
 
 

@@ -58,6 +58,8 @@ class Backend(Protocol):
 
     def open_artifact(self, artifact: Path, target: Target, throughput: bool = False) -> Runner: ...
 
+    def layer_times(self, artifact: Path, target: Target, inputs: Arrays) -> list[tuple[str, str, float]]: ...
+
 
 def backend(name: str) -> Backend:
     return cast(Backend, importlib.import_module(f"enginesmith.backends.{MODULES[name]}"))

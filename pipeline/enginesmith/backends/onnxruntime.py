@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import json
-import shutil
 import tempfile
 import time
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from enginesmith import backends, cuda, host
+from enginesmith.bundle import copy_graph, graph_files
 from enginesmith.config.targets import Target
 from enginesmith.data.samples import Arrays
 from enginesmith.errors import EnginesmithError
@@ -44,8 +44,7 @@ def probe(target: Target) -> Capability:
 
 def build(graph: Path, folder: Path, target: Target, signature: Signature) -> Built:
     """The portable graph is the artifact: ONNX Runtime's optimised form is tied to one processor."""
-    for path in graph.parent.glob(f"{graph.name}*"):
-        shutil.copyfile(path, folder / path.name)
+    copy_graph(graph, folder)
     return Built(file=graph.name)
 
 
@@ -92,7 +91,7 @@ def open_graph(graph: Path, optimise: bool = True) -> Session:
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     if not optimise:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    if sum(path.stat().st_size for path in graph.parent.glob(f"{graph.name}*")) > 1 << 30:
+    if sum(path.stat().st_size for path in graph_files(graph)) > 1 << 30:
         options.add_session_config_entry("session.disable_prepacking", "1")  # packing is a second copy of the weights
     return Session(ort.InferenceSession(graph, options, providers=[CPU]))
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from enginesmith import backends
+from enginesmith.bundle import copy_graph
 from enginesmith.config.targets import Target
 from enginesmith.data.samples import Arrays
 from enginesmith.errors import EnginesmithError
@@ -68,8 +69,7 @@ def store_in_half(model: Any, pinned: Collection[str]) -> None:
 def save_beside(graph: Path, model: Any, folder: Path) -> None:
     import openvino as ov
 
-    for path in graph.parent.glob(f"{graph.name}*"):
-        shutil.copyfile(path, folder / path.name)
+    copy_graph(graph, folder)
     ov.save_model(model, folder / REDUCED, compress_to_fp16=False)
 
 

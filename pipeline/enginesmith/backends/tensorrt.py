@@ -15,7 +15,7 @@ from filelock import FileLock
 from enginesmith import backends, cuda, storage
 from enginesmith.config.targets import Target
 from enginesmith.cuda.runner import PlanRunner, load_plugins, logger_for
-from enginesmith.data.samples import corner
+from enginesmith.data.samples import Arrays, corner
 from enginesmith.errors import EnginesmithError, suggest
 from enginesmith.records import Built, Capability, Signature
 
@@ -74,6 +74,13 @@ def open_artifact(artifact: Path, target: Target, throughput: bool = False) -> b
         host_code=options.version_compatible,
     )
     return cast(backends.Runner, runner)
+
+
+def layer_times(artifact: Path, target: Target, inputs: Arrays) -> list[tuple[str, str, float]]:
+    """Each layer's first node, its own name, and its median milliseconds. A fused layer lists its nodes with +."""
+    with cast(PlanRunner, open_artifact(artifact, target)) as runner:
+        times = runner.layer_times(inputs)
+    return [(re.sub(r"^(PWN\()+", "", name).partition(" + ")[0], name[:60], time) for name, time in times.items()]
 
 
 def plugin_names(target: Target) -> set[str]:

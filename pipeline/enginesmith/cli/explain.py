@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from enginesmith import host
 from enginesmith.cli import console
-from enginesmith.engine import read_report
-from enginesmith.errors import ConfigError, EnginesmithError, suggest
+from enginesmith.engine import host_reports, read_report
+from enginesmith.errors import ConfigError, EnginesmithError, location, suggest
 from enginesmith.records import Explanation
 from enginesmith.stages.bench import stored_bundle
 from enginesmith.stages.run import started
@@ -15,6 +16,9 @@ from enginesmith.stages.run import started
 def run(folder: Path, name: str | None, most: int) -> int:
     report = read_report(folder)
     records = {target.name: target for target in report.targets}
+    for _, added in host_reports(folder, report):  # an engine that `bench` built or verified on this kind of host
+        if added.host.get("cpu") == host.cpu():
+            records |= {target.name: target for target in added.targets if target.status == "verified"}
     name = name or report.recommended or next(iter(records), "")
     if name not in records:
         raise ConfigError(f"--target {name}: {folder} has no such target; {suggest(name, records)}")
@@ -28,7 +32,7 @@ def run(folder: Path, name: str | None, most: int) -> int:
     with started(console.LiveProgress(), report.name) as work, work.step(f"{name}: explain"):
         found: Explanation = work.call("stages.explain:explain", folder.absolute(), records[name], bundle)
     if miss := found.first_miss:
-        place = "".join(f" {word} {text}" for word, text in (("in", miss.module), ("at", miss.source)) if text)
+        place = location(miss.module, miss.source)
         console.say(
             f"{name} first leaves the exported graph by {miss.value:.3g} at {miss.op}{place} ({found.ran_on})", "red"
         )
@@ -43,5 +47,5 @@ def run(folder: Path, name: str | None, most: int) -> int:
         )
         console.table(("ms", "share", "kernel", "module", "source"), rows)
     else:
-        console.say("Time by layer needs a verified ONNX Runtime or OpenVINO target.")
+        console.say("Time by layer needs a target that is verified and runs on this host.")
     return int(miss is not None)

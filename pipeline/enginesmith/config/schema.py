@@ -12,6 +12,7 @@ from pydantic import (
     Field,
     PositiveFloat,
     PositiveInt,
+    StrictBool,
     ValidationInfo,
     field_validator,
     model_validator,
@@ -247,6 +248,8 @@ class Config(Section):
     """false reports gaps and stops before the build. A list of file.py:name adds your own rewrites."""
     speed_passes: bool = True
     """Apply the exact rewrites that only make engines faster."""
+    tune: StrictBool | PositiveFloat = False
+    """Race each target's forms and runtime options on this host: true for 30 seconds, or a number of them."""
     stand_ins: bool = False
     """Go on with random weights or synthetic data where the real ones can't be had."""
     targets: Annotated[list[Target], Field(min_length=1)] = Field(default_factory=_default_targets)
@@ -300,6 +303,7 @@ class Config(Section):
             if target.name.lower() in names:
                 raise misfit(f"a second target is called '{target.name}'; give it another `name`", "targets", index)
             names.add(target.name.lower())
+            target.tune = self.tune if target.tune is None else target.tune
             if (self.inputs or self.dims.keys() >= target.dims.keys()) and (why := dims_misfit(target, self.dims)):
                 raise misfit(why, "targets", index, "dims")
             if target.precision == "int8" and not self.data.calibration and not self.stand_ins:

@@ -5,7 +5,16 @@ from __future__ import annotations
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import ByteSize, Field, PositiveFloat, PositiveInt, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    ByteSize,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    StrictBool,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from enginesmith.config.fields import BackendName, Existing, Name, OrOne, Precision, Section, Text, misfit, one_of
 
@@ -14,6 +23,7 @@ CudaBinding = Literal["cuda-bindings", "pycuda"]
 GraphLevel = Literal["disable", "basic", "extended", "all"]
 ComputeType = Literal["f32", "bf16", "f16"]
 
+TUNE_SECONDS = 30
 RESERVED_NAMES = {"bundle", "hosts", "failed", "stand-ins", "report.json", "report.html", "deploy.log"}
 
 
@@ -125,6 +135,8 @@ class Target(Section):
     """PyTorch modules (with wildcards) or ONNX operator types that stay in FP32."""
     max_latency_ms: PositiveFloat | None = None
     """The target fails when its median latency at the `opt` sizes is higher."""
+    tune: StrictBool | PositiveFloat | None = None
+    """Replaces the config's `tune` for this target."""
     options: Any = Field(default={}, validate_default=True)
     """The backend's own options."""
 
@@ -157,6 +169,10 @@ class Target(Section):
     @property
     def device_index(self) -> int:
         return int(self.device[len(self.device_kind) + 1 :] or 0)
+
+    @property
+    def tune_seconds(self) -> float:
+        return TUNE_SECONDS if self.tune is True else float(self.tune or 0)
 
     @property
     def is_tensorrt(self) -> bool:

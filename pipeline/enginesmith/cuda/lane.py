@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import math
 import time
@@ -112,6 +113,24 @@ class Lane:
             spans = map(device.elapsed_ms, self._events, self._events[1:])
             times = dict(zip(("upload", "compute", "download"), spans), enqueue=enqueue_ms)
         return {name: buffer.read() for name, buffer in self.outputs.items()}, times
+
+    def layer_times(self, inputs: Mapping[str, Any], calls: int) -> dict[str, list[float]]:
+        """The profiler stays on the context and makes it wait for each layer, so the lane is of no use afterwards."""
+        trt, times = self._trt, collections.defaultdict[str, list[float]](list)
+
+        class Profiler(trt.IProfiler):  # type: ignore[name-defined]
+            def __init__(self) -> None:
+                trt.IProfiler.__init__(self)
+
+            def report_layer_time(self, layer_name: str, ms: float) -> None:
+                times[layer_name].append(ms)
+
+        self.uses_graphs = False  # a replayed graph reports nothing
+        self.run(inputs)
+        self._context.profiler = self._profiler = Profiler()
+        for _ in range(calls):
+            self.run(inputs)
+        return times
 
     def _bind(self) -> bool:
         """Give the context this call's shapes and addresses. True if it already had them."""

@@ -131,6 +131,11 @@ class PlanRunner:
         with self._lane() as lane:
             return lane.run(inputs, timed=True)[1]
 
+    def layer_times(self, inputs: Mapping[str, Any], calls: int = 10) -> dict[str, float]:
+        """Each layer's median milliseconds. Close the runner afterwards."""
+        with self._lane() as lane:
+            return {name: float(np.median(times)) for name, times in lane.layer_times(inputs, calls).items()}
+
     def input_shapes(self) -> dict[str, tuple[str, list[int | None]]]:
         """At the first profile's `opt`."""
         engine: Any = self._engine

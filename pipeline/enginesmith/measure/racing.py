@@ -6,19 +6,22 @@ import contextlib
 import functools
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from enginesmith import backends
+from enginesmith import backends, host
 from enginesmith.config.targets import Target
-from enginesmith.data.samples import SampleSet
+from enginesmith.data.samples import SampleSet, corner
 from enginesmith.measure import timing
-from enginesmith.records import Signature
+from enginesmith.records import Signature, Trial, Tuning
 
 LEAST_ROUNDS = 12
 _TURN_SECONDS = 0.04
+_LONG_MS = 250  # beside a call this long, the neighbour's spinning is too short to matter
+_WORTH_A_CHANGE = 1.02
 
 
 def race(calls: Sequence[Callable[[], Any]], seconds: float, rounds: int = LEAST_ROUNDS) -> np.ndarray:
@@ -27,13 +30,12 @@ def race(calls: Sequence[Callable[[], Any]], seconds: float, rounds: int = LEAST
     A turn is several calls, of which the quickest counts: the first ones share the cores with the threads that the
     contestant before has left spinning. The order is shuffled, so that nobody always follows the same neighbour.
     """
-    for call in calls:
-        timing.repeat(call, 0, 2)
+    counts = [1 if timing.repeat(call, 0, 2)[-1] > _LONG_MS else 2 for call in calls]
     rng, times, start = np.random.default_rng(0), list[np.ndarray](), time.monotonic()
     while len(times) < rounds or time.monotonic() - start < seconds:
         times.append(np.empty(len(calls)))
         for index in rng.permutation(len(calls)):
-            times[-1][index] = min(timing.repeat(calls[index], _TURN_SECONDS, 2))
+            times[-1][index] = min(timing.repeat(calls[index], _TURN_SECONDS, counts[index]))
     return np.array(times)
 
 
@@ -52,3 +54,26 @@ def race_engines(engines: Sequence[tuple[Path, Target, Signature, Path]], second
             calls.append(functools.partial(runner, timing.workload(signature, SampleSet(samples))[0][1]))
         values = np.random.default_rng(0).random(1 << 16, np.float32)
         return race([*calls, lambda: np.sort(values)], seconds)
+
+
+def challenge(
+    field: Sequence[tuple[str, Path, Target]], signature: Signature, samples: Path, seconds: float, throughput: bool
+) -> Tuning:
+    """Each (name, file, target) against the first, at the `opt` sizes. At most one wins."""
+    opt = corner(signature.dims, "opt")
+    inputs = timing.workload(signature, SampleSet(samples), [opt[signature.batch]] if signature.batch else ())[0][1]
+    with contextlib.ExitStack() as stack:
+        calls: list[Callable[[], Any]] = []
+        for _, path, target in field:
+            runner = stack.enter_context(backends.backend(target.backend).open_artifact(path, target, throughput))
+            if throughput:
+                pool = stack.enter_context(ThreadPoolExecutor(runner.concurrency))
+                calls.append(lambda r=runner, p=pool: list(p.map(r, [inputs] * 2 * host.cores())))  # type: ignore[misc]
+            else:
+                calls.append(functools.partial(runner, inputs))
+        times = race(calls, seconds, rounds=5)
+    gains = [ratio(times, 0, index) for index in range(1, len(field))]
+    best = max((median for median, least in gains if least > _WORTH_A_CHANGE), default=None)
+    return Tuning(
+        trials=[Trial(change=name, gain=gain, won=gain == best) for (name, *_), (gain, _) in zip(field[1:], gains)]
+    )

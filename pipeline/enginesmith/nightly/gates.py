@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -18,33 +19,29 @@ RACES = 3  # a slowdown counts only if every one of them shows it
 _YARDSTICK_SLACK = 0.15
 
 
-def _contestant(folder: Path, name: str) -> tuple[Any, ...]:
-    report = read_report(folder)
-    record = next(target for target in report.targets if target.name == name)
-    check_files(folder, record.files)
-    return (
-        folder / str(record.artifact),
-        record.target(),
-        report.signature.narrowed(record.target()),
-        folder / "bundle/samples",
-    )
+Race = Callable[[list[Path], str, float], Any]  # output folders, a target's name and seconds, to `racing.race`'s times
+
+
+def race_here(run: Run, folders: Iterable[Path], name: str, seconds: float) -> Any:
+    field = []
+    for folder in folders:
+        report = read_report(folder)
+        record = next(target for target in report.targets if target.name == name)
+        check_files(folder, record.files)
+        signature = report.signature.narrowed(record.target())
+        field.append((folder / str(record.artifact), record.target(), signature, folder / "bundle/samples"))
+    return run.call("measure.racing:race_engines", field, seconds)
 
 
 def judge(
-    run: Run, gates: Gates, store: Path, out: Path, target: TargetReport, tonight: Result, earlier: list[Result]
+    race: Race, gates: Gates, store: Path, out: Path, target: TargetReport, tonight: Result, earlier: list[Result]
 ) -> str | None:
     """Why tonight's engine may not be promoted. `earlier` is the promoted result and the baseline, or is empty."""
     for old in earlier:
         if regression := _figures(gates, target, old, tonight):
             return _explained(regression, old, tonight)
     rivals = list({old.engine: old for old in reversed(earlier)}.values())[::-1]
-    try:
-        field = [
-            _contestant(out, target.name),
-            *(_contestant(store / "engines" / str(old.engine), old.target) for old in rivals),
-        ]
-    except EnginesmithError as error:
-        return f"the promoted engine cannot be raced: {error}. Run the night with --accept to start anew"
+    field = [out, *(store / "engines" / str(old.engine) for old in rivals)]
     # A plan of another TensorRT release does not load, so then only the yardstick can tell.
     runtime = f"{target.backend} version"
     if target.backend.startswith("tensorrt") and any(
@@ -52,8 +49,10 @@ def judge(
     ):
         field, rivals = field[:1], []
     for attempt in range(RACES):
-        with run.step(f"{target.name}: race"):
-            times = run.call("measure.racing:race_engines", field, gates.race_seconds * (attempt + 1))
+        try:
+            times = race(field, target.name, gates.race_seconds * (attempt + 1))
+        except (EnginesmithError, OSError) as error:
+            return f"it cannot be raced: {error}" + (". Run the night with --accept to start anew" if rivals else "")
         tonight.relative_latency, surely = racing.ratio(times, 0, -1)
         losses = [(racing.ratio(times, 0, index), old) for index, old in enumerate(rivals, 1)]
         tonight.slowdown = losses[0][0][0] - 1 if losses else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import subprocess
 import time
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from enginesmith.config.reading import Document, read_config
 from enginesmith.config.schema import Config
 from enginesmith.errors import EnginesmithError
 from enginesmith.nightly import gates, store, summaries
+from enginesmith.nightly.cluster import Cluster, connected
+from enginesmith.nightly.fleet import FleetDeploy
 from enginesmith.nightly.history import History, Result
 from enginesmith.nightly.plan import Plan
 from enginesmith.records import Report, TargetReport
@@ -35,12 +38,18 @@ class Night:
     progress: Progress
     force: bool
     accept: bool
+    cluster: Cluster | None = None
 
     def job(self, config: Config) -> list[Result]:
         out = self.plan.store / "nights" / str(self.number) / config.name
         with started(self.progress, config.name, config.timeout, self.force, self.pool) as run:
             run.deadline = time.monotonic() + self.plan.job_timeout
-            work = Deploy(run, config, config.targets, remeasure=True)
+            work = (
+                FleetDeploy(run, config, self.cluster)
+                if self.cluster
+                else Deploy(run, config, config.targets, remeasure=True)
+            )
+            race = work.race if isinstance(work, FleetDeploy) else functools.partial(gates.race_here, run)
             work.execute()
             out = output.publish(out, report := work.report, work.files | {"deploy.log": run.log}, run.cache)
             if not report.inputs:
@@ -54,7 +63,10 @@ class Night:
                 result.baseline = self.accept or latest is None
                 earlier = [] if result.baseline else list(filter(None, (latest, baseline)))
                 try:
-                    result.reason = gates.judge(run, self.plan.gates, self.plan.store, out, target, result, earlier)
+                    with run.step(f"{target.name}: gates"):
+                        result.reason = gates.judge(
+                            race, self.plan.gates, self.plan.store, out, target, result, earlier
+                        )
                     if result.reason is None:
                         store.keep(self.plan.store, out, report, target)
                 except EnginesmithError as error:
@@ -64,11 +76,12 @@ class Night:
         return results
 
     def _recorded(self, report: Report, target: TargetReport, digests: dict[str, str]) -> Result:
+        host = target.node or report.host
         cpu, outcome = (
-            report.host["cpu"],
+            host["cpu"],
             {"verified": "promoted", "built": "awaiting a GPU"}.get(target.status, target.status),
         )
-        makings = {f"{name} version": version for name, version in report.host["versions"].items()}
+        makings = {f"{name} version": version for name, version in (report.host["versions"] | host["versions"]).items()}
         makings |= {f"{target.backend} version": target.version, "commit": self.revision, "model": report.model_hash}
         makings |= {"options": target.options, "precision": target.precision}
         makings["data"] = digests.get("calibration data") if target.precision == "int8" else None
@@ -107,8 +120,11 @@ def run_night(
     with contextlib.ExitStack() as stack:
         stack.enter_context(FileLock(plan.store / ".lock"))  # a second night waits its turn
         history = stack.enter_context(contextlib.closing(History(plan.store, create=True)))
+        cluster = stack.enter_context(connected(plan.ray)) if plan.ray else None
         number = history.begin(storage.value_hash([plan, accept, *map(storage.file_hash, plan.configs)]), revision)
-        night = Night(plan, history, number, revision, pool or stack.enter_context(Pool()), progress, force, accept)
+        night = Night(
+            plan, history, number, revision, pool or stack.enter_context(Pool()), progress, force, accept, cluster
+        )
         owners: dict[str, Path] = {}
         for file in plan.configs:
             name = file.stem

@@ -6,7 +6,7 @@ import glob
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import Field, PositiveFloat, PositiveInt, ValidationInfo, field_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationInfo, field_validator
 
 from enginesmith.config.fields import Location, OrOne, Section, misfit
 
@@ -26,6 +26,15 @@ class Gates(Section):
     """The length of one race."""
 
 
+class Ray(Section):
+    address: Annotated[str, Field(pattern=r"^(auto|(ray://)?\S+:\d{1,5})$")]
+    """The head's HOST:PORT, ray://HOST:PORT from a host outside the cluster, or auto."""
+    cpu_resource: str | None = None
+    """CPU targets go to the nodes with this custom resource (default: they stay on this host)."""
+    retries: NonNegativeInt = 2
+    """How often a job is started again after its worker is lost."""
+
+
 class Plan(Section):
     configs: Annotated[list[Path], OrOne, Field(min_length=1)]
     """Config files, with wildcards."""
@@ -36,6 +45,8 @@ class Plan(Section):
     """Seconds for one config."""
     keep_nights: PositiveInt = 7
     """Nights whose output folders are kept. Promoted engines, baselines and the history always are."""
+    ray: Ray | None = None
+    """Send each GPU target to a node of this cluster."""
 
     @field_validator("configs")
     @classmethod

@@ -17,7 +17,7 @@ from enginesmith.bundle import Bundle
 from enginesmith.config.targets import Target
 from enginesmith.data.samples import Arrays
 
-MOST_BATCHES = 64
+MOST_BATCHES = 32
 _PRODUCTS = {"Convolution", "GroupConvolution", "ConvolutionBackpropData", "GroupConvolutionBackpropData", "MatMul"}
 _PRODUCTS |= {"LSTMSequence", "GRUSequence"}
 _MOVES = {"Reshape", "Transpose", "Gather", "Squeeze", "Unsqueeze", "StridedSlice", "Slice", "Split", "VariadicSplit"}
@@ -39,17 +39,9 @@ class Recipe:
     name: str
     smoothing: float | None = None
     """SmoothQuant's alpha. With it, NNCF's transformer mode."""
-    mixed: bool = False
-    """Asymmetric activations."""
-    percentile: float | None = None
 
 
-TRANSFORMER = [Recipe(f"NNCF transformer, SmoothQuant {alpha}", alpha) for alpha in (0.5, 0.75, 0.95)]
-CONVOLUTIONAL = [
-    Recipe("NNCF symmetric"),
-    Recipe("NNCF asymmetric", mixed=True),
-    Recipe("NNCF asymmetric, 99.99th percentile", mixed=True, percentile=1e-4),
-]
+TRANSFORMER, CONVOLUTIONAL = Recipe("NNCF transformer, SmoothQuant 0.5", 0.5), Recipe("NNCF symmetric")
 
 
 class Nncf:
@@ -57,7 +49,7 @@ class Nncf:
         self.graph, self.target, self.bundle = graph, target, bundle
         self._results = {node.name: node.outputs[0].name for node in model.graph}
         products = {node.op_type for node in model.graph}
-        self.recipes = (
+        self.recipe = (
             TRANSFORMER
             if {"MatMul", "LayerNormalization"} <= products or {"MatMul", "Softmax"} <= products
             else CONVOLUTIONAL
@@ -67,7 +59,6 @@ class Nncf:
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]  # NNCF would spend seconds importing it
         import nncf
         from nncf.quantization import advanced_parameters as advanced
-        from nncf.quantization import range_estimator as ranges
 
         nncf.set_log_level(logging.ERROR)
         model = openvino.read_graph(self.graph)
@@ -75,19 +66,11 @@ class Nncf:
         overflow = advanced.OverflowFix.ENABLE if self.target.device_kind == "cpu" else advanced.OverflowFix.DISABLE
         settings = advanced.AdvancedQuantizationParameters(overflow_fix=overflow, batchwise_statistics=False)
         settings.smooth_quant_alphas = advanced.AdvancedSmoothQuantParameters(matmul=recipe.smoothing or -1)
-        if recipe.percentile:
-            ends = [
-                ranges.StatisticsCollectorParameters(
-                    ranges.StatisticsType.QUANTILE, ranges.AggregatorType.MEAN, quantile_outlier_prob=recipe.percentile
-                )
-            ] * 2
-            settings.activations_range_estimator_params = ranges.RangeEstimatorParameters(*ends)
         located = self._locate(model, kept)
         return nncf.quantize(
             model,
             nncf.Dataset(_Batches(self.bundle, [port.names for port in model.inputs])),
             subset_size=MOST_BATCHES,
-            preset=nncf.QuantizationPreset.MIXED if recipe.mixed else None,
             model_type=nncf.ModelType.TRANSFORMER if recipe.smoothing else None,
             ignored_scope=nncf.IgnoredScope(
                 names=[op.get_friendly_name() for ops in located.values() for op in ops], validate=False

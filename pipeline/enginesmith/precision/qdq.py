@@ -1,9 +1,4 @@
-"""INT8 as QuantizeLinear/DequantizeLinear pairs, in the form that each runtime fuses.
-
-TensorRT: symmetric int8 on the inputs and weights of products and on a residual's skip input; biases stay in float.
-ONNX Runtime: uint8 activations, which its kernels want on a convolution's output too, and int32 biases. Its weights
-have 7 bits, because CPUs without VNNI add two products in 16 bits and would saturate.
-"""
+"""INT8 as QuantizeLinear/DequantizeLinear pairs, in the form that each runtime fuses."""
 
 from __future__ import annotations
 
@@ -16,18 +11,40 @@ import onnx_ir as ir
 
 from enginesmith.graphs import nodes, tidying
 from enginesmith.graphs.builder import Builder
+from enginesmith.precision import weights
 from enginesmith.precision.calibration import Statistics, weighted_layers
 from enginesmith.support.quantisation import output_axis
 
 
 @dataclass(frozen=True)
+class Form:
+    """Pairs always stand on the inputs and weights of products, and on a residual's skip input."""
+
+    symmetric: bool
+    """int8 activations with no zero point, in place of uint8."""
+    top: int
+    """The largest weight. CPUs without VNNI add two products in 16 bits, and saturate with more than 63."""
+    integer_results: bool = False
+    """A pair after each convolution too, and int32 biases."""
+
+
+FORMS = {
+    "tensorrt": Form(symmetric=True, top=127),
+    "tensorrt-rtx": Form(symmetric=True, top=127),
+    "onnxruntime": Form(symmetric=False, top=63, integer_results=True),
+    "openvino": Form(symmetric=False, top=63),
+}
+
+
+@dataclass(frozen=True)
 class Recipe:
     name: str
-    smoothing: float | None = None
-    """SmoothQuant's alpha: how much of each input channel's range moves into a matrix product's weights."""
+    smoothing: bool = False
+    """SmoothQuant: move part of each input channel's range into a matrix product's weights."""
     clipping: bool = False
     """Choose ranges by mean squared error."""
-    bias_correction: bool = False
+    correction: bool = False
+    """Round weights so that their errors cancel, and take what is left of their mean out of the bias."""
 
 
 def _activated(value: ir.Value) -> ir.Value:
@@ -46,22 +63,23 @@ def _residuals(convolutions: list[ir.Node]) -> Iterator[tuple[ir.Node, int]]:
                 yield add, other
 
 
-def tensors_to_calibrate(model: ir.Model, symmetric: bool) -> list[ir.Value]:
-    """Beside the products' inputs."""
+def tensors_to_calibrate(model: ir.Model) -> list[ir.Value]:
+    """What any form may need, beside the products' inputs."""
     convolutions = [node for node in weighted_layers(model) if node.op_type == "Conv"]
-    values = [add.inputs[other] for add, other in _residuals(convolutions)]
-    if not symmetric:
-        values += [
-            _activated(node.outputs[0]) for node in (*convolutions, *(add for add, _ in _residuals(convolutions)))
-        ]
-    return values
+    residuals = list(_residuals(convolutions))
+    results = [_activated(node.outputs[0]) for node in (*convolutions, *(add for add, _ in residuals))]
+    return [*(add.inputs[other] for add, other in residuals), *results]
 
 
 class Quantiser:
     """Changes `model`. `followers` maps each new node to the layer whose float type it must share."""
 
-    def __init__(self, model: ir.Model, statistics: dict[str, Statistics], recipe: Recipe, symmetric: bool) -> None:
-        self.model, self.statistics, self.recipe, self.symmetric = model, statistics, recipe, symmetric
+    def __init__(
+        self, model: ir.Model, statistics: dict[str, Statistics], recipe: Recipe, form: Form, memory: dict[Any, Any]
+    ) -> None:
+        """`memory` keeps each layer's numbers between quantisers of one model, since a search asks for them often."""
+        self.model, self.statistics, self.recipe, self.form = model, statistics, recipe, form
+        self.symmetric, self._memory = form.symmetric, memory
         self.followers: dict[str, str] = {}
         self._factors: dict[ir.Value, np.ndarray] = {}
         self._pairs: dict[ir.Value, tuple[Any, ...]] = {}
@@ -71,13 +89,13 @@ class Quantiser:
         products = [n for n in weighted_layers(self.model) if n.name in chosen and n.inputs[0].name in self.statistics]
         convolutions = [node for node in products if node.op_type == "Conv"]
         edges = {node: [0] for node in products} | {add: [other] for add, other in _residuals(convolutions)}
-        if not self.symmetric:
+        if self.form.integer_results:
             for node in [node for node in edges if node.op_type in ("Conv", "Add")]:
                 result = _activated(node.outputs[0])
                 for reader, index in () if result.is_graph_output() else result.uses():
                     if reader.graph is self.model.graph and index not in edges.setdefault(reader, []):
                         edges[reader].append(index)
-        if self.recipe.smoothing is not None:
+        if self.recipe.smoothing:
             self._smooth(products)
         for node in [node for node in self.model.graph if node in edges]:
             g, source = Builder(self.model, node), node.inputs[0]
@@ -96,12 +114,13 @@ class Quantiser:
         for node in (node for node in products if node.op_type in ("MatMul", "Gemm")):
             readers.setdefault(node.inputs[0], []).append(node)
         for value, group in readers.items():
-            seen, alpha = self.statistics[value.name], self.recipe.smoothing or 0
-            largest = np.max([np.abs(nodes.constant(node.inputs[1])).max(output_axis(node)) for node in group], 0)  # type: ignore[arg-type]
-            factor = np.maximum(np.maximum(-seen.low, seen.high), 1e-5) ** alpha / np.maximum(largest, 1e-5) ** (
-                1 - alpha
-            )
-            factor = np.clip(factor / np.median(factor), 1 / 64, 1024).astype(np.float32)
+            seen, readers_key = self.statistics[value.name], tuple(node.name for node in group)
+            if readers_key not in self._memory:
+                joined = np.hstack(
+                    [np.moveaxis(np.asarray(nodes.constant(n.inputs[1])), output_axis(n), 1) for n in group]
+                )
+                self._memory[readers_key] = weights.smoothing_factors(joined, [seen], self.form.top, self.symmetric)
+            factor = self._memory[readers_key]
             norm, g = nodes.made_by(value, "LayerNormalization"), Builder(self.model, group[0])
             affine = [] if norm is None else [one for one in norm.inputs[1:] if one is not None]
             if (
@@ -137,11 +156,14 @@ class Quantiser:
                 self._factors.get(value, np.float32(1)),
             )
             low, high, rows = min((seen.low / factor).min(), 0), max((seen.high / factor).max(), 0), seen.rows / factor
-            options = [
-                self._grid(low * share, high * share)
-                for share in (np.linspace(1, 0.3, 15) if self.recipe.clipping else [1])
-            ]
-            scale, zero = min(options, key=lambda option: _squared_error(rows, *option))
+            scale, zero = self._grid(low, high)
+            if self.recipe.clipping:
+                if (key := (id(seen), factor.tobytes())) not in self._memory:
+                    options = (self._grid(low * share, high * share) for share in np.linspace(1, 0.3, 15))
+                    self._memory[key] = min(
+                        options, key=lambda option: np.square(_rounding_errors(rows, *option)).sum()
+                    )
+                scale, zero = self._memory[key]
             parameters = g.constant(scale), g.constant(zero)
             self._pairs[value] = (g.QuantizeLinear(value, *parameters), *parameters)
         return g.DequantizeLinear(*self._pairs[value])  # one for each reader, so that each can be fused
@@ -153,20 +175,24 @@ class Quantiser:
         return scale, np.asarray(np.clip(np.round(-low / scale), 0, 255), np.uint8)
 
     def _weights(self, g: Builder, node: ir.Node, source: ir.Value) -> None:
-        weights, axis, top = (
-            np.asarray(nodes.constant(node.inputs[1])),
-            output_axis(node),
-            127 if self.symmetric else 63,
-        )
-        factor = self._factors.get(source)
-        weights = weights if factor is None else weights * np.expand_dims(factor, axis)
-        others = tuple(other for other in range(weights.ndim) if other != axis)
+        exact, axis, top = np.asarray(nodes.constant(node.inputs[1])), output_axis(node), self.form.top
+        factor, seen = self._factors.get(source), self.statistics[self._origins.get(source, source.name)]
+        exact = exact if factor is None else exact * np.expand_dims(factor, axis)
+        others = tuple(other for other in range(exact.ndim) if other != axis)
         bias, input_scale = nodes.constant(nodes.operand(node, 2)), np.asarray(nodes.constant(self._pairs[source][1]))
-        integer_bias = not self.symmetric and bias is not None and bias.shape == (weights.shape[axis],)
-        scale = np.abs(weights).max(others) / top
+        integer_bias = self.form.integer_results and bias is not None and bias.shape == (exact.shape[axis],)
+        scale = np.abs(exact).max(others) / top
         scale = self._scale(np.maximum(scale, np.abs(bias) / input_scale / 2**30) if integer_bias else scale)  # type: ignore[arg-type]
         spread = np.expand_dims(scale, others)
-        levels = np.clip(np.round(weights / spread), -top, top)
+        levels = np.clip(np.round(exact / spread), -top, top)
+        if self.recipe.correction and exact.shape[1 - axis] == seen.rows.shape[1] > 1:  # not for grouped convolutions
+            if (key := (node.name, scale.tobytes())) not in self._memory:
+                moved = np.moveaxis(exact / spread, 1 - axis, 0)
+                rounded = weights.compensated(
+                    moved.reshape(len(moved), -1), seen.rows / (1 if factor is None else factor), top
+                )
+                self._memory[key] = np.moveaxis(rounded.reshape(moved.shape), 0, 1 - axis).astype(np.int8)
+            levels = self._memory[key]
         node.replace_input_with(
             1,
             g.DequantizeLinear(
@@ -176,9 +202,12 @@ class Quantiser:
                 axis=axis,
             ),
         )
-        if self.recipe.bias_correction and node.op_type != "ConvTranspose":
-            mean = self.statistics[self._origins.get(source, source.name)].mean / (1 if factor is None else factor)
-            bias = self._corrected(g, node, bias, _mean_shift(node, levels * spread - weights, mean))
+        if self.recipe.correction and node.op_type != "ConvTranspose":
+            divisor, grid = 1 if factor is None else factor, (nodes.constant(x) for x in self._pairs[source][1:])
+            # Most of a GELU's results are a little under zero, and all of those round up.
+            drift = _rounding_errors(seen.rows / divisor, *grid).mean(0)
+            shift = _mean_shift(node, levels * spread - exact, seen.mean / divisor) + _mean_shift(node, exact, drift)
+            bias = self._corrected(g, node, bias, shift)
         if integer_bias:
             step = scale * input_scale
             node.replace_input_with(
@@ -197,11 +226,9 @@ class Quantiser:
         return bias
 
 
-def _squared_error(rows: np.ndarray, scale: np.ndarray, zero: np.ndarray) -> float:
+def _rounding_errors(rows: np.ndarray, scale: Any, zero: Any) -> np.ndarray:
     span = np.iinfo(zero.dtype)
-    return float(
-        np.square(np.clip(np.round(rows / scale), span.min - int(zero), span.max - int(zero)) * scale - rows).sum()
-    )
+    return np.asarray(np.clip(np.round(rows / scale), span.min - int(zero), span.max - int(zero)) * scale - rows)
 
 
 def _mean_shift(node: ir.Node, error: np.ndarray, mean: np.ndarray) -> np.ndarray:

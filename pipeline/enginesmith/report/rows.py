@@ -48,6 +48,9 @@ def target_notes(target: TargetReport) -> list[str]:
         )
     if reduction and reduction.int8_share is not None:
         notes.append(f"{reduction.int8_share:.0%} of multiply-adds in INT8 ({reduction.recipe})")
+    notes += [
+        f"tuned: {t.change} is {t.gain:.2f}x as fast" for t in (target.tuning.trials if target.tuning else ()) if t.won
+    ]
     return notes + list(dict.fromkeys(note for timing in target.benchmarks for note in timing.notes))
 
 

@@ -39,7 +39,7 @@ def stored_bundle(folder: Path) -> Bundle:
 def bench(
     run: Run,
     folder: Path,
-    options: Benchmark,
+    options: Benchmark | None,
     only: Sequence[str] = (),
     require: Sequence[str] = (),
     device: str | None = None,
@@ -54,7 +54,7 @@ def bench(
     bundle, outcomes = stored_bundle(folder), []
     digests = {"bundle": storage.value_hash(run.cache.content(folder / "bundle"))}
     for record in (record for name, record in usable.items() if not only or name in (*only, *require)):
-        target = record.target().model_copy(update={"optional": record.name not in require})
+        target = record.target(tuned=False).model_copy(update={"optional": record.name not in require})
         if device and device.startswith(target.device_kind):
             target.device = device
         outcomes.append(outcome := Outcome.of(target))
@@ -98,7 +98,7 @@ def _one(
     folder: Path,
     bundle: Bundle,
     digests: dict[str, str],
-    options: Benchmark,
+    options: Benchmark | None,
 ) -> None:
     target, report = outcome.target, outcome.report
     for key in _OF_THE_GRAPH:
@@ -112,10 +112,10 @@ def _one(
         return
     # A plan belongs to one release, and a classic one to one type of card too.
     same = able.version == record.version and (target.backend != "tensorrt" or able.hardware == record.hardware)
-    existing = record if record.artifact and (same or not target.is_tensorrt) else None
+    existing = record if record.artifact and ((same and not target.tune) or not target.is_tensorrt) else None
     graph = folders.inside(folder, str(record.graph))
     engines.make(run, outcome, bundle, digests, graph, remeasure=True, existing=existing, graph_is_proven=True)
-    if report.status == "verified":
+    if report.status == "verified" and options is not None:
         engines.measure(run, outcome, bundle, options)
 
 

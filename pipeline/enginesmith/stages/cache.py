@@ -69,7 +69,6 @@ class Cache:
             self.root = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="enginesmith-")))
             self._open()
         self.scratch = Path(tempfile.mkdtemp(dir=self.root / "objects", prefix="scratch-"))
-        self._cleanup.callback(shutil.rmtree, self.scratch, ignore_errors=True)
         return self
 
     def _open(self) -> None:
@@ -180,7 +179,8 @@ class Cache:
                 name: self._fingerprint(name) for name in names if not name.partition(":")[2].startswith(str(self.root))
             }
             for file in filter(os.path.isfile, reads.files):
-                if os.path.getmtime(file) > started and f"file:{file}" in prints:
+                own = os.path.realpath(file) in reads.arrived
+                if os.path.getmtime(file) > started and f"file:{file}" in prints and not own:
                     prints[f"file:{file}"] = "edited while it was being read"
             files = self.content(folder)
             size = sum((folder / name).stat().st_size for name in files)

@@ -15,9 +15,9 @@ from enginesmith.bundle import GRAPH, Bundle
 from enginesmith.config.schema import Config
 from enginesmith.config.targets import Target
 from enginesmith.errors import ConfigError, EnginesmithError, listing, suggest
-from enginesmith.records import Exported, Finding, Lowered, Prepared, Reduced, Report
+from enginesmith.records import Exported, Finding, Lowered, Prepared, Record, Reduced, Report, Tuning
 from enginesmith.report import ranking
-from enginesmith.stages import engines, output
+from enginesmith.stages import engines, output, tuning
 from enginesmith.stages.cache import Entry
 from enginesmith.stages.engines import Outcome
 from enginesmith.stages.run import FOLDER, Progress, Run, started
@@ -83,7 +83,7 @@ class Deploy:
         self.outcomes = [Outcome.of(target) for target in targets]
         self.files: dict[str, Path] = {}
         self.exit_status = 1
-        self._float_graphs: dict[str, Path] = {}
+        self._unreduced: dict[str, tuple[Path, Path | None]] = {}  # the float graph and its calibration
 
     def execute(self) -> None:
         report, start = self.report, time.monotonic()
@@ -95,7 +95,7 @@ class Deploy:
                 outcome.fail("the model did not get this far")
         else:
             self.each(self.finish_graph)
-            self.make_engines()
+            self.make_engines([outcome for outcome in self.outcomes if outcome.report.graph])
         report.targets = [outcome.report for outcome in self.outcomes]
         ranking.conclude(report)
         report.seconds = round(time.monotonic() - start, 1)
@@ -165,46 +165,71 @@ class Deploy:
                 self.files |= {f"bundle/data/{name}": data.folder / name for name in files}
 
     def finish_graph(self, outcome: Outcome) -> None:
-        run, config, target, report = self.run, self.config, outcome.target, outcome.report
+        run, target, report = self.run, outcome.target, outcome.report
         bundle = self.bundle.narrowed(target)
         report.stand_ins = bundle.exported.stand_ins + (bundle.prepared.stand_ins if target.precision == "int8" else [])
-        parts: dict[str, Any] = {
-            "model": self.digests["model"],
-            "dims": bundle.signature.dims,
-            "limits": config.accuracy.max_error,
-        }
-        parts["backend"] = (target.backend, backends.version(target.backend))
-        parts["rewrites"] = (
-            config.rewrites,
-            config.speed_passes,
-            [run.cache.content(p) for p in getattr(target.options, "plugins", ())],
-        )
-        job: tuple[Any, ...] = ("stages.lowering:lower", bundle, target, config.rewrites, config.speed_passes, FOLDER)
-        lowered = run.stage(f"{target.name}: rewrite", parts, Lowered, *job, runs_user_code=True)
+        lowered = self._lower(target)
+        if target.tune and lowered.result.passes and (target.device, target.precision) == ("cpu", "fp32"):
+            lowered = self._fastest_form(outcome, lowered)
         self.report.findings += [finding for finding in lowered.result.findings if finding not in self.report.findings]
         report.passes = lowered.result.passes
         if gaps := [finding for finding in lowered.result.findings if finding.resolution == "unresolved"]:
             raise EnginesmithError(_unresolved(gaps))
         folder, hashes = lowered.folder, lowered.files
-        self._float_graphs[target.name] = folder / GRAPH
+        calibrated = self._calibrate(target, lowered) if target.precision == "int8" else None
+        self._unreduced[target.name] = (folder / GRAPH, calibrated)
         if target.precision == "int8" or (
             target.precision == "fp16" and (target.backend != "openvino" or target.keep_fp32)
         ):
             shares = target.is_tensorrt or (target.backend, target.precision) == ("onnxruntime", "fp16")
-            parts = engines.judging_parts(bundle, self.digests) | {
+            parts: dict[str, Any] = engines.judging_parts(bundle, self.digests) | {
                 "graph": lowered.digest,
                 "keep_fp32": target.keep_fp32,
             }
             parts["form"] = (target.precision, shares or (target.backend, target.device_kind), bundle.prepared.labelled)
             parts.pop("evaluation data", None)
-            job = ("precision.job:reduce", folder / GRAPH, target, bundle, FOLDER)
+            job = ("precision.job:reduce", folder / GRAPH, target, bundle, FOLDER, calibrated)
             reduced = run.stage(
                 f"{target.name}: {target.precision} graph", parts, Reduced, *job, libraries=("openvino", "nncf")
             )
             folder, hashes, report.reduction = reduced.folder, reduced.files, reduced.result
         report.graph_files, report.graph = outcome.add(folder, hashes), f"{target.name}/{GRAPH}"
 
-    def make_engines(self) -> None:
+    def _lower(self, target: Target, without: Sequence[str] = ()) -> Entry[Lowered]:
+        run, config, bundle = self.run, self.config, self.bundle.narrowed(target)
+        plugins = [run.cache.content(path) for path in getattr(target.options, "plugins", ())]
+        parts = {
+            "model": self.digests["model"],
+            "dims": bundle.signature.dims,
+            "limits": config.accuracy.max_error,
+            "backend": (target.backend, backends.version(target.backend)),
+            "rewrites": (config.rewrites, config.speed_passes, without, plugins),
+        }
+        job = ("stages.lowering:lower", bundle, target, config.rewrites, config.speed_passes, FOLDER, without)
+        title = " without ".join([f"{target.name}: rewrite", *without])
+        return run.stage(title, parts, Lowered, *job, runs_user_code=True)
+
+    def _calibrate(self, target: Target, lowered: Entry[Lowered]) -> Path:
+        bundle = self.bundle.narrowed(target)
+        parts = {
+            "graph": lowered.digest,
+            "calibration data": self.digests["calibration data"],
+            "dims": bundle.signature.dims,
+        }
+        job = ("precision.job:calibrate", lowered.folder / GRAPH, bundle, FOLDER)
+        return self.run.stage(f"{target.name}: calibrate", parts, Record, *job).folder
+
+    def _fastest_form(self, outcome: Outcome, default: Entry[Lowered]) -> Entry[Lowered]:
+        target, forms = outcome.target, {"": default}
+        if engines.capability(self.run, target).run:
+            optional = (name for name in tuning.OPTIONAL_PASSES if name in default.result.passes)
+            forms |= {f"without {name}": self._lower(target, [name]) for name in optional}
+        field = [(name, form.folder / GRAPH, target) for name, form in forms.items()]
+        winner, trials = tuning.race(self.run, "form", field, self.bundle.narrowed(target), 0.4 * target.tune_seconds)
+        outcome.report.tuning = Tuning(trials=trials)
+        return forms[field[winner][0]]
+
+    def make_engines(self, outcomes: list[Outcome]) -> None:
         def make(outcome: Outcome) -> None:
             graph = outcome.files[str(outcome.report.graph)]
             try:
@@ -214,9 +239,9 @@ class Deploy:
             except EnginesmithError as error:
                 raise EnginesmithError(f"{error}{self._sensitive_layers(outcome)}") from error
 
-        self.each(make, [outcome for outcome in self.outcomes if outcome.report.graph])
+        self.each(make, outcomes)
         options = self.config.benchmark
-        verified = [outcome for outcome in self.outcomes if outcome.report.status == "verified"]
+        verified = [outcome for outcome in outcomes if outcome.report.status == "verified"]
         if options is None:
             return
         self.each(lambda outcome: engines.measure(self.run, outcome, self.bundle, options), verified)
@@ -241,12 +266,8 @@ class Deploy:
             return ""
         if target.precision == "int8" and not reduction.most_sensitive:
             with self.run.step(f"{target.name}: rank layers"):
-                job = (
-                    "precision.job:most_sensitive",
-                    self._float_graphs[target.name],
-                    target,
-                    self.bundle.narrowed(target),
-                )
+                graph, calibrated = self._unreduced[target.name]
+                job = ("precision.job:most_sensitive", graph, target, self.bundle.narrowed(target), calibrated)
                 reduction.most_sensitive = self.run.call(*job)
         best = f". That is the best of {len(reduction.tried)} tried ({reduction.recipe})" if reduction.tried else ""
         worst = (

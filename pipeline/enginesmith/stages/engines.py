@@ -14,7 +14,8 @@ from enginesmith.config.schema import Benchmark
 from enginesmith.config.targets import Target
 from enginesmith.data.samples import corner, describe
 from enginesmith.errors import EnginesmithError
-from enginesmith.records import Built, Capability, Measured, TargetReport, Verdict
+from enginesmith.records import Built, Capability, Measured, TargetReport, Tuning, Verdict
+from enginesmith.stages import tuning
 from enginesmith.stages.run import FOLDER, Run
 
 _RUN_TIME_OPTIONS = {"threads", "cuda_graph", "cuda_binding", "inference_precision"}
@@ -31,7 +32,7 @@ class Outcome:
     @classmethod
     def of(cls, target: Target) -> Outcome:
         settings = target.model_dump(
-            include={"name", "backend", "precision", "device", "optional", "gpu", "max_latency_ms", "dims"}
+            include={"name", "backend", "precision", "device", "optional", "gpu", "max_latency_ms", "tune", "dims"}
         )
         return cls(
             target,
@@ -122,26 +123,39 @@ def make(
     if able.build:
         _build(run, outcome, bundle, graph, settings, existing)
     runs_here = able.run and report.reason is None
-
-    def judge(title: str, parts: dict[str, Any], job: str, path: Path) -> None:
-        options: dict[str, Any] = {"runs_user_code": bool(bundle.accuracy.metric), "reusable": lambda _: not remeasure}
-        parts |= judging_parts(bundle, digests)
-        verdict = run.stage(f"{target.name}: {title}", parts, Verdict, job, path, target, bundle, **options).result
-        report.parity, report.accuracy, report.runtime = verdict.parity, verdict.accuracy, verdict.runtime
-        if verdict.failure:
-            raise EnginesmithError(verdict.failure)
-
+    if runs_here and target.tune:
+        target = _tune(run, outcome, bundle, graph, settings, existing)
     hides_overflow = (target.backend, target.precision) == ("onnxruntime", "fp16")
     if not graph_is_proven and (not runs_here or hides_overflow):
-        parts: dict[str, Any] = {
-            "graph": list(report.graph_files.values()),
-            "form": (target.precision, target.backend == "openvino"),
-        }
-        judge("compare graph", parts, "precision.simulation:verify_graph", graph)
+        prove_graph(run, outcome, bundle, digests, graph, remeasure)
     if runs_here:
         parts = settings | {"engine": list(report.files.values()), "options": target.options}
-        judge("verify", parts, "measure.verify:verify_artifact", outcome.files[str(report.artifact)])
+        job = ("measure.verify:verify_artifact", outcome.files[str(report.artifact)])
+        _judge(run, outcome, bundle, "verify", parts | judging_parts(bundle, digests), job, remeasure)
     report.status = "verified" if runs_here else "built" if able.build else "skipped"
+
+
+def prove_graph(
+    run: Run, outcome: Outcome, bundle: Bundle, digests: dict[str, str], graph: Path, remeasure: bool = True
+) -> None:
+    target = outcome.target
+    parts = {
+        "graph": list(outcome.report.graph_files.values()),
+        "form": (target.precision, target.backend == "openvino"),
+    }
+    job = ("precision.simulation:verify_graph", graph)
+    _judge(run, outcome, bundle, "compare graph", parts | judging_parts(bundle, digests), job, remeasure)
+
+
+def _judge(
+    run: Run, outcome: Outcome, bundle: Bundle, title: str, parts: dict[str, Any], job: tuple[str, Path], anew: bool
+) -> None:
+    target, report = outcome.target, outcome.report
+    options: dict[str, Any] = {"runs_user_code": bool(bundle.accuracy.metric), "reusable": lambda _: not anew}
+    verdict = run.stage(f"{target.name}: {title}", parts, Verdict, *job, target, bundle, **options).result
+    report.parity, report.accuracy, report.runtime = verdict.parity, verdict.accuracy, verdict.runtime
+    if verdict.failure:
+        raise EnginesmithError(verdict.failure)
 
 
 def _build(
@@ -165,6 +179,28 @@ def _build(
         report.reason = built.result.reason or report.reason
     report.files, report.artifact = outcome.add(artifact.parent, hashes), f"{target.name}/{artifact.name}"
     report.size_bytes = sum((artifact.parent / name).stat().st_size for name in hashes)
+
+
+def _tune(
+    run: Run, outcome: Outcome, bundle: Bundle, graph: Path, settings: dict[str, Any], existing: TargetReport | None
+) -> Target:
+    """Race runtime options, and leave the outcome with the winners and their artifact."""
+    result = outcome.report.tuning = outcome.report.tuning or Tuning()
+    result.cpu = host.cpu()
+    for goal, share in (("latency", 0.4), ("throughput", 0.2)):
+        start, field = outcome.target, []
+        changes = [{}, *tuning.challengers(start, goal == "throughput")]
+        for change in changes:
+            rival = Outcome(tuning.with_options(start, change), outcome.report.model_copy(), dict(outcome.files))
+            if start.is_tensorrt and change:  # the others' options act when the file is opened
+                _build(run, rival, bundle, graph, settings, existing)
+            field.append((describe(change), rival.files[str(rival.report.artifact)], rival.target))
+        winner, trials = tuning.race(run, goal, field, bundle, share * start.tune_seconds, goal == "throughput")
+        outcome.target, result.options = field[winner][2], result.options | changes[winner]
+        result.trials += trials
+    if outcome.target.is_tensorrt and result.options:
+        _build(run, outcome, bundle, graph, settings, existing)
+    return outcome.target
 
 
 def measure(run: Run, outcome: Outcome, bundle: Bundle, options: Benchmark) -> None:

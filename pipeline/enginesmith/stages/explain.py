@@ -7,7 +7,8 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from enginesmith.backends import onnxruntime, openvino
+from enginesmith import backends
+from enginesmith.backends import openvino
 from enginesmith.bundle import Bundle
 from enginesmith.data.samples import Arrays, Sample
 from enginesmith.graphs import files, nodes, tidying
@@ -43,16 +44,16 @@ def explain(folder: Path, record: TargetReport, bundle: Bundle) -> Explanation:
 
     result = Explanation(ran_on="OpenVINO" if on_its_runtime else "the graph, on ONNX Runtime")
     limits = bundle.limits(record.precision)
-    for name, node in (
-        (name, node) for name, node in makers.items() if name in got and got[name].shape == wanted[name].shape
-    ):
+    got = {
+        name: x.reshape(wanted[name].shape) for name, x in got.items() if name in wanted and x.size == wanted[name].size
+    }
+    for name, node in ((name, node) for name, node in makers.items() if name in got):
         (total := RelativeL2()).add(got, {name: wanted[name]})
         error = total.errors()[name] if record.precision == "int8" else largest_error(got[name], wanted[name])
         result.compared += 1
         if error > limits.of(name) and result.first_miss is None:
             result.first_miss = _layer(node, error)
-    if record.status == "verified" and not target.is_tensorrt:
-        timer = openvino if record.backend == "openvino" else onnxruntime
+    if record.status == "verified" and (timer := backends.backend(record.backend)).probe(target).run:
         result.times = _by_line(graph, timer.layer_times(folder / str(record.artifact), target, sample.inputs))
     return result
 
@@ -76,7 +77,7 @@ def _by_line(graph: ir.Model, times: list[tuple[str, str, float]]) -> list[Layer
     }
     totals: dict[tuple[str, str | None, str | None], float] = collections.defaultdict(float)
     for name, kernel, milliseconds in times:
-        stems = (name[:end] for end in range(len(name), 0, -1) if end == len(name) or name[end] in "/_")
+        stems = (name[:end] for end in range(len(name), 0, -1) if end == len(name) or name[end] in "/_),")
         node = next((known[stem] for stem in stems if stem in known), None)
         totals[(kernel, None, None) if node is None else (kernel, nodes.module_of(node), nodes.source_of(node))] += (
             milliseconds

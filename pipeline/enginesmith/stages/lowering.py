@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +10,7 @@ import onnx_ir as ir
 
 from enginesmith import backends, speed, storage, workers
 from enginesmith.backends import tensorrt
-from enginesmith.bundle import GRAPH, Bundle
+from enginesmith.bundle import GRAPH, Bundle, copy_graph
 from enginesmith.config.targets import Target
 from enginesmith.errors import EnginesmithError, listing
 from enginesmith.export import finishing
@@ -47,7 +46,10 @@ def check(
     return results
 
 
-def lower(bundle: Bundle, target: Target, choice: Choice, fast: bool, folder: Path) -> Lowered:
+def lower(
+    bundle: Bundle, target: Target, choice: Choice, fast: bool, folder: Path, without: Sequence[str] = ()
+) -> Lowered:
+    """`without` names speed passes to leave out."""
     rules, checker = _rules(choice), _checker(target)
     model = _narrowed(bundle)
     findings = driver.close_gaps(model, checker, rules)
@@ -57,7 +59,7 @@ def lower(bundle: Bundle, target: Target, choice: Choice, fast: bool, folder: Pa
     comparable = not any(finding.resolution == "plugin" for finding in findings)  # only TensorRT can run a plugin
     if fast and comparable:
         quick = _narrowed(bundle)
-        if passes := speed.apply(quick):
+        if passes := speed.apply(quick, without):
             workers.progress("comparing")
             closed = all(finding.resolution != "unresolved" for finding in driver.close_gaps(quick, checker, rules))
             miss = _save_and_compare(quick, bundle, rules, folder) if closed else "they left a gap"
@@ -70,8 +72,7 @@ def lower(bundle: Bundle, target: Target, choice: Choice, fast: bool, folder: Pa
         and not findings
         and bundle.signature.dims == bundle.exported.signature.dims
     ):
-        for path in bundle.folder.glob(f"{GRAPH}*"):
-            shutil.copyfile(path, folder / path.name)
+        copy_graph(bundle.graph, folder)
     elif not comparable:
         tidying.sweep(model)
         files.save(model, folder / GRAPH)

@@ -22,6 +22,8 @@ class Reads:
     """Read, or only looked for."""
     listings: set[str] = field(default_factory=set)
     variables: set[str] = field(default_factory=set)
+    arrived: set[str] = field(default_factory=set)
+    """Moved into place by the job itself, as a download is."""
 
 
 def tracked(job: str, *args: Any) -> tuple[Any, Reads]:
@@ -47,6 +49,8 @@ def tracked(job: str, *args: Any) -> tuple[Any, Reads]:
     def audit(event: str, details: tuple[Any, ...]) -> None:
         if event == "open":
             note(written if details[2] & (os.O_WRONLY | os.O_RDWR) else reads.files, details[0])
+        elif event == "os.rename" and isinstance(details[1], str):
+            reads.arrived.add(os.path.realpath(details[1]))
         elif event in ("os.listdir", "os.scandir"):
             note(reads.listings, details[0])
 
@@ -77,4 +81,6 @@ def tracked(job: str, *args: Any) -> tuple[Any, Reads]:
     result = pkgutil.resolve_name(job)(*args)
     sources = (vars(module).get("__file__") for module in list(sys.modules.values()) if hasattr(module, "__dict__"))
     code = {file for file in sources if isinstance(file, str) and file.endswith(".py") and usercode.is_user_file(file)}
-    return result, Reads((reads.files | code) - written, set(reads.listings), set(reads.variables))
+    return result, Reads(
+        (reads.files | code) - written, set(reads.listings), set(reads.variables), reads.arrived | written
+    )
