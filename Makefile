@@ -24,7 +24,7 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint
+test: lint .venv/.tools
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
 
 test-gpu: setup
@@ -43,3 +43,10 @@ test-gpu: setup
 .venv/.development: .venv/.created pyproject.toml constraints.txt
 	$(INSTALL) ".[dev,hf,ray$(GPU_EXTRA)]"
 	@touch .venv/.runtime $@
+
+# Outside judges of what we write. The tests that need one skip, and say so, where it cannot be had.
+.venv/.tools: .venv/.created
+	-$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/tools tritonclient
+	-! command -v micromamba || micromamba create -q -y -p .venv/tools/actionlint -c conda-forge actionlint
+	-command -v chromium || test "$$(id -u)" != 0 || (apt-get update -qq && apt-get install -qq -y chromium >/dev/null)
+	@touch $@

@@ -1,4 +1,4 @@
 # `make nightly`. Engines that pass are linked from ../nightly/latest/CONFIG/TARGET.
 configs: [resnet50.yaml]
-store: ../nightly
+store: ${ENGINE_STORE:-../nightly}
 gates: {max_slowdown: 0.10}

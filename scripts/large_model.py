@@ -5,15 +5,11 @@ python scripts/large_model.py
 
 from __future__ import annotations
 
-import contextlib
-import os
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
-import psutil
+from watching import watched
 
 WIDTH, LAYERS = 4096, 34
 MODEL = f"""
@@ -35,29 +31,14 @@ benchmark: false
 """
 
 
-def memory(process: psutil.Process) -> int:
-    """Proportional set size, which counts mapped files, and counts pages that forks share once."""
-    total = 0
-    with contextlib.suppress(psutil.Error):
-        for member in (process, *process.children(recursive=True)):
-            with contextlib.suppress(psutil.Error):
-                total += member.memory_full_info().pss
-    return total
-
-
 def main() -> int:
-    size, peak = 4 * LAYERS * WIDTH * (WIDTH + 1), 0
+    size = 4 * LAYERS * WIDTH * (WIDTH + 1)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "large.py").write_text(MODEL)
         Path(folder, "large.yaml").write_text(CONFIG)
-        command = [str(Path(sys.executable).with_name("enginesmith")), "deploy", "large.yaml"]
-        deploy = subprocess.Popen(command, cwd=folder, env=os.environ | {"ENGINESMITH_CACHE": f"{folder}/cache"})
-        watched = psutil.Process(deploy.pid)
-        while deploy.poll() is None:
-            peak = max(peak, memory(watched))
-            time.sleep(0.25)
+        _, peak = watched(Path(folder), "deploy", "large.yaml")
     print(f"model {size / 1e9:.2f} GB, peak memory {peak / 1e9:.2f} GB: {peak / size:.2f} times its size")
-    return deploy.returncode or int(peak >= 3 * size)
+    return int(peak >= 3 * size)
 
 
 if __name__ == "__main__":

@@ -122,3 +122,42 @@ def test_the_data_stage_reports_its_preprocessing_and_warns(project):
     )
     assert (report.preprocess["std"], report.targets[0].accuracy.samples) == ([0.25], 12)
     assert "12 evaluation samples are also" in report.warnings[0] and "outside its range" in report.warnings[1]
+
+
+def test_texts_go_through_the_models_own_tokenizer(project):
+    import transformers
+
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "film"]
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+    torch.manual_seed(0)
+    settings = transformers.BertConfig(vocab_size=8, initializer_range=0.2, max_position_embeddings=16, **sizes)
+    transformers.BertForSequenceClassification(settings).save_pretrained(project.folder / "hub")
+    transformers.BertTokenizer({word: at for at, word in enumerate(words)}).save_pretrained(project.folder / "hub")
+    rng = np.random.default_rng(0)
+    lines = [" ".join(rng.choice(words[5:], 1 + index % 20)) for index in range(60)]
+    (project.folder / "texts.txt").write_bytes(("\ufeff" + "\r\n\r\n".join(lines)).encode())
+    data = {"calibration": {"texts": "texts.txt"}}
+    report = project.deploy(precision="int8", model={"source": "hf:hub"}, inputs=None, dims=None, data=data)
+    assert report.status == "passed" and report.preprocess["tokenizer"] == "BertTokenizer", report.reason
+    held_out = np.load(project.out / "bundle/data/held_out/000000.npz")
+    (ids,) = (held_out[key] for key in held_out if key.endswith("input_ids"))
+    assert ids[0, :5].tolist() == [2, *map(words.index, lines[1].split()), 3, 0] and ids.shape[1] == 16
+
+
+def test_one_changed_photograph_rebuilds_int8_alone(project):
+    project.model("def Model():\n    return nn.Conv2d(3, 8, 3)")
+    (photos := project.folder / "photos").mkdir()
+    for index in range(10):
+        photograph(seed=index).save(photos / f"{index}.png")
+    keys = {
+        "inputs": {"input": {"shape": ["batch", 3, 8, 8]}},
+        "data": {"calibration": {"images": "photos"}, "preprocess": {"resize": 8}},
+        "targets": [{"backend": "openvino"}, {"backend": "onnxruntime", "precision": "int8"}],
+    }
+    project.deploy(**keys)
+    photograph(seed=99).save(photos / "0.png")
+    project.deploy(**keys)
+    assert project.rebuilt() == {
+        "data",
+        *(f"onnxruntime-int8: {step}" for step in ("calibrate", "int8 graph", "verify")),
+    }

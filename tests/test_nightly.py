@@ -2,17 +2,28 @@
 
 import csv
 import json
+import runpy
+import shutil
 import sqlite3
+import subprocess
+import sys
+from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from enginesmith import backends
 from enginesmith.errors import EnginesmithError
 from enginesmith.measure import racing
-from enginesmith.nightly import night, summaries
+from enginesmith.nightly import gates, night, summaries
 from enginesmith.nightly.history import History, Result
+from enginesmith.records import Signature, TargetReport
+from enginesmith.report import serving
 from enginesmith.stages.run import Progress, Run
+from google.protobuf import text_format
 from test_output_folder import factor_of, save_scaler
+
+TOOLS = Path(sys.prefix) / "tools"
 
 
 @pytest.fixture
@@ -129,3 +140,44 @@ def test_packages_for_both_servers(project, cli):
     manifest = json.loads((project.folder / "ovms/config/manifest.json").read_text())
     assert sorted(manifest["files"]) == ["1/model.bin", "1/model.xml"]
     assert cli("package", "out", "--out", "triton").returncode == 2
+
+
+def test_tritons_own_schema_parses_the_config():
+    found = list(TOOLS.glob("tritonclient/grpc/model_config_pb2.py"))
+    if not found:
+        pytest.skip("needs tritonclient, which `make test` puts in .venv/tools")
+    # By its path: the package's pins clash with ours, and this one file needs only protobuf.
+    schema = runpy.run_path(str(found[0]))["ModelConfig"]
+    specs = [
+        {"name": 'a "b"\n}é', "dtype": "int64", "shape": ["batch"]},
+        {"name": "x", "dtype": "float16", "shape": ["batch", "n", 3]},
+    ]
+    signature = Signature(
+        inputs=specs,
+        outputs=[specs[1] | {"name": "y", "dtype": "bool"}],
+        dims={"batch": {"min": 1, "max": 4}, "n": {"min": 1, "max": 9}},
+    )
+    for backend in serving.SERVERS["triton"]:
+        record = TargetReport(name="t", backend=backend, precision="fp32", device="cpu", status="verified")
+        config = text_format.Parse(serving.triton_config("net", record, signature), schema())
+        assert [(port.name, list(port.dims)) for port in config.input] == [(specs[0]["name"], [1]), ("x", [-1, 3])]
+        assert (
+            config.max_batch_size == 4 and config.input[0].HasField("reshape") and (config.platform or config.backend)
+        )
+
+
+def test_the_example_workflow_passes_actionlint():
+    if not (program := shutil.which("actionlint") or shutil.which("actionlint", path=TOOLS / "actionlint/bin")):
+        pytest.skip("needs actionlint, which `make test` installs where there is micromamba")
+    done = subprocess.run(
+        [program, Path(__file__).parents[1] / "docs/examples/nightly.yml"], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout
+
+
+def test_a_runtime_upgrade_that_slows_both_engines_shows(project, nights, monkeypatch):
+    nights(1.0)
+    monkeypatch.setattr(backends, "version", lambda _: "99.0")
+    monkeypatch.setattr(gates, "race_here", lambda *_: np.array([[1.5, 1.5, 1.0]] * 12))
+    result = nights(1.0)["config"]
+    assert "50% slower by the yardstick" in result.reason and "to 99.0" in result.reason

@@ -70,7 +70,7 @@ def test_a_change_rebuilds_just_what_depends_on_it(project):
         "onnxruntime-int8: calibrate",
         "onnxruntime-int8: int8 graph",
         "onnxruntime-int8: verify",
-        "openvino-fp32: verify",
+        "openvino-fp32: verify",  # on the new held-out samples
     }
 
     project.write("helper.py", "GAIN = 3.25")
@@ -221,3 +221,20 @@ def test_a_report_of_a_later_format_is_refused(project):
     project.write("out/report.json", '{"format": 99}')
     with pytest.raises(EnginesmithError, match="upgrade"):
         enginesmith.load(project.out)
+
+
+def test_an_unchanged_deploy_starts_no_worker_and_imports_no_library(project, cli):
+    project.model("""
+        import os, pathlib
+
+        def Model():  # as a hub's client does on the first run
+            if not (path := pathlib.Path(__file__).with_name("width.txt")).exists():
+                path.with_suffix(".part").write_text("4")
+                os.rename(path.with_suffix(".part"), path)
+            return nn.Linear(6, int(path.read_text()))
+    """)
+    project.deploy(["openvino", "onnxruntime"])
+    done = cli("deploy", "config.yaml", "--out", "out", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == 0 and "pydantic" in imported and not {"torch", "onnx", "openvino"} & imported
+    assert not (project.out / "deploy.log").read_text()

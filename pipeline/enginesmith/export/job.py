@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from enginesmith import usercode, workers
+from enginesmith import workers
 from enginesmith.config.schema import Config
 from enginesmith.data.samples import Arrays, corner, generate, shape_points
-from enginesmith.errors import EnginesmithError, brief
-from enginesmith.export import finishing, guards, probe, purity, routes
+from enginesmith.errors import EnginesmithError
+from enginesmith.export import finishing, guards, probe, purity, refusals, routes
 from enginesmith.export.references import ROUNDING, References, cannot_run, points_to_save
 from enginesmith.export.state import Snapshot
 from enginesmith.graphs import files, tidying
@@ -24,13 +24,6 @@ from enginesmith.records import Exported, Point, Repair
 from enginesmith.sources.subject import Subject
 
 _RETRACES = 2
-_WAYS_OUT = {
-    "numpy": "a tensor goes to NumPy here, for a call that no graph can hold. "
-    "Write that step with torch operations, or "
-    "deploy the parts before and after it with model.until and model.method",
-    "python": "a tensor's value becomes a Python value here, and the code after it takes too many forms for one graph. "
-    "Write it with torch.where or torch.cond, or deploy the part before it with model.until",
-}
 
 
 def export(config: Config, folder: Path) -> Exported:
@@ -70,7 +63,7 @@ def export(config: Config, folder: Path) -> Exported:
             warnings=[*filter(None, [source.stand_in]), *source.warnings, *references.warnings, *slow],
             weights_hash=weights_hash,
         )
-    raise _refusal(failures, seen, references.warnings)
+    raise refusals.refusal(failures, seen, references.warnings)
 
 
 def _examine(subject: Subject, fresh: Snapshot) -> probe.Observed:
@@ -143,7 +136,7 @@ def _try_route(
             raise
         except Exception as error:
             traceback.print_exc()
-            raise EnginesmithError(_explain(error)) from None
+            raise EnginesmithError(refusals.explain(error)) from None
         tidying.keep_locations(model, root="subject.model")
         finishing.name_ports(model, signature, names)
         finishing.finish(model, signature)
@@ -175,28 +168,3 @@ def _try_route(
             queue = [p for p in map(traceable, candidates) if p not in tried]
         first_error = first_error or error
     raise first_error or EnginesmithError("nothing was traced")
-
-
-def _explain(error: BaseException) -> str:
-    cause = usercode.root_cause(error)
-    chain, line = error, None
-    while chain is not None:
-        line = usercode.line_of(chain) or line
-        chain = chain.__cause__  # type: ignore[assignment]
-    line = line or usercode.line_in_trace(traceback.format_exception_only(error)[-1] + str(error.__cause__))
-    text = str(cause).strip().split("\n\n")[0]
-    return f"{f'{line}: ' if line else ''}{type(cause).__name__}: {brief(text, 260)}"
-
-
-def _refusal(failures: dict[str, EnginesmithError], seen: probe.Observed, warnings: list[str]) -> EnginesmithError:
-    main = failures.get("repaired") or next(iter(failures.values()))
-    verdict = str(main)
-    escapes = [e for e in seen.escapes if e.line in verdict or e.how in probe.TO_NUMPY]
-    if escapes and not isinstance(main, guards.Frozen):
-        verdict = f"{escapes[0].line}: {_WAYS_OUT['numpy' if escapes[0].how in probe.TO_NUMPY else 'python']}"
-    elif not isinstance(main, guards.Frozen):
-        verdict += ". Deploy the part before it with model.until, or write that step with other operators"
-    others = "".join(f"\n  {route}: {brief(str(error), 200)}" for route, error in failures.items() if error is not main)
-    notes = "".join(f"\nNote: {warning}" for warning in warnings)
-    others = f"\nThe other routes:{others}" if others else ""
-    return EnginesmithError(f"no export reproduces this model. {verdict}.{others}{notes}")

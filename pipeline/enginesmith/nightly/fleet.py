@@ -44,7 +44,8 @@ class FleetDeploy(Deploy):
         if not outcome.report.reason:
             super().finish_graph(outcome)
 
-    def make_engines(self, outcomes: list[Outcome]) -> None:
+    def make_engines(self, outcomes: list[Outcome] | None = None) -> None:
+        outcomes = self.with_graphs() if outcomes is None else outcomes
         away = [outcome for outcome in outcomes if outcome.target.name in self.places]
         self.each(self._send, away)
         self.each(self._receive, [outcome for outcome in away if outcome.target.name in self._jobs])

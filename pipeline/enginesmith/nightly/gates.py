@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -34,7 +35,14 @@ def race_here(run: Run, folders: Iterable[Path], name: str, seconds: float) -> A
 
 
 def judge(
-    race: Race, gates: Gates, store: Path, out: Path, target: TargetReport, tonight: Result, earlier: list[Result]
+    run: Run,
+    gates: Gates,
+    store: Path,
+    out: Path,
+    target: TargetReport,
+    tonight: Result,
+    earlier: list[Result],
+    race: Race | None = None,
 ) -> str | None:
     """Why tonight's engine may not be promoted. `earlier` is the promoted result and the baseline, or is empty."""
     for old in earlier:
@@ -50,7 +58,10 @@ def judge(
         field, rivals = field[:1], []
     for attempt in range(RACES):
         try:
-            times = race(field, target.name, gates.race_seconds * (attempt + 1))
+            with run.step(f"{target.name}: race"):
+                times = (race or functools.partial(race_here, run))(
+                    field, target.name, gates.race_seconds * (attempt + 1)
+                )
         except (EnginesmithError, OSError) as error:
             return f"it cannot be raced: {error}" + (". Run the night with --accept to start anew" if rivals else "")
         tonight.relative_latency, surely = racing.ratio(times, 0, -1)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import subprocess
 import time
 from dataclasses import dataclass
@@ -49,7 +48,7 @@ class Night:
                 if self.cluster
                 else Deploy(run, config, config.targets, remeasure=True)
             )
-            race = work.race if isinstance(work, FleetDeploy) else functools.partial(gates.race_here, run)
+            race = work.race if isinstance(work, FleetDeploy) else None
             work.execute()
             out = output.publish(out, report := work.report, work.files | {"deploy.log": run.log}, run.cache)
             if not report.inputs:
@@ -63,10 +62,9 @@ class Night:
                 result.baseline = self.accept or latest is None
                 earlier = [] if result.baseline else list(filter(None, (latest, baseline)))
                 try:
-                    with run.step(f"{target.name}: gates"):
-                        result.reason = gates.judge(
-                            race, self.plan.gates, self.plan.store, out, target, result, earlier
-                        )
+                    result.reason = gates.judge(
+                        run, self.plan.gates, self.plan.store, out, target, result, earlier, race
+                    )
                     if result.reason is None:
                         store.keep(self.plan.store, out, report, target)
                 except EnginesmithError as error:

@@ -11,6 +11,7 @@ from enginesmith.backends import Runner, onnxruntime
 from enginesmith.bundle import Bundle
 from enginesmith.config.targets import Target
 from enginesmith.graphs import files, nodes, tidying
+from enginesmith.graphs.builder import Builder
 from enginesmith.measure.verify import verify
 from enginesmith.records import Verdict
 
@@ -73,8 +74,21 @@ _EXACT = {
 }
 
 
+def _dequantise_weights(model: ir.Model) -> None:
+    """Once, where a session that may not optimise would do it on every call."""
+    for node in [node for node in model.graph if node.op_type == "DequantizeLinear"]:
+        levels, scale, zero = (nodes.constant(nodes.operand(node, index)) for index in range(3))
+        if levels is None or levels.dtype != np.int8 or scale is None or scale.ndim != 1 or zero is None or zero.any():
+            continue
+        shape = [-1 if axis == nodes.attribute(node, "axis", 1) % levels.ndim else 1 for axis in range(levels.ndim)]
+        g = Builder(model, node)
+        g.replace(node, g.constant((levels * scale.reshape(shape).astype(np.float32)).astype(scale.dtype)))
+    tidying.sweep(model)
+
+
 def open_model(model: ir.Model) -> Runner:
     """The model is changed, so pass a copy of one that is still needed."""
+    _dequantise_weights(model)
     rounds = with_rounding(model)
     with files.temporary(model) as path:
         return onnxruntime.open_graph(path, optimise=not rounds)

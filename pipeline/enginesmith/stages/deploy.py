@@ -95,12 +95,15 @@ class Deploy:
                 outcome.fail("the model did not get this far")
         else:
             self.each(self.finish_graph)
-            self.make_engines([outcome for outcome in self.outcomes if outcome.report.graph])
+            self.make_engines()
         report.targets = [outcome.report for outcome in self.outcomes]
         ranking.conclude(report)
         report.seconds = round(time.monotonic() - start, 1)
         self.exit_status = 0 if report.status == "passed" else self.exit_status
         self.files |= {name: path for outcome in self.outcomes for name, path in outcome.files.items()}
+
+    def with_graphs(self) -> list[Outcome]:
+        return [outcome for outcome in self.outcomes if outcome.report.graph]
 
     def each(self, action: Any, outcomes: Sequence[Outcome] | None = None) -> None:
         """A failure stops its own target, and the others go on."""
@@ -184,6 +187,7 @@ class Deploy:
             shares = target.is_tensorrt or (target.backend, target.precision) == ("onnxruntime", "fp16")
             parts: dict[str, Any] = engines.judging_parts(bundle, self.digests) | {
                 "graph": lowered.digest,
+                "calibration data": self.digests.get("calibration data"),
                 "keep_fp32": target.keep_fp32,
             }
             parts["form"] = (target.precision, shares or (target.backend, target.device_kind), bundle.prepared.labelled)
@@ -229,7 +233,9 @@ class Deploy:
         outcome.report.tuning = Tuning(trials=trials)
         return forms[field[winner][0]]
 
-    def make_engines(self, outcomes: list[Outcome]) -> None:
+    def make_engines(self, outcomes: list[Outcome] | None = None) -> None:
+        outcomes = self.with_graphs() if outcomes is None else outcomes
+
         def make(outcome: Outcome) -> None:
             graph = outcome.files[str(outcome.report.graph)]
             try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import tempfile
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -57,16 +58,8 @@ def lower(
     if any(finding.resolution == "unresolved" for finding in findings):
         return result
     comparable = not any(finding.resolution == "plugin" for finding in findings)  # only TensorRT can run a plugin
-    if fast and comparable:
-        quick = _narrowed(bundle)
-        if passes := speed.apply(quick, without):
-            workers.progress("comparing")
-            closed = all(finding.resolution != "unresolved" for finding in driver.close_gaps(quick, checker, rules))
-            miss = _save_and_compare(quick, bundle, rules, folder) if closed else "they left a gap"
-            if miss is None:
-                return Lowered(findings=findings, passes=passes)
-            print(f"the speed passes {passes} were undone: {miss}")
-        del quick
+    if fast and comparable and (passes := _sped_up(bundle, checker, rules, folder, without)):
+        return Lowered(findings=findings, passes=passes)
     if (
         not driver.make_runnable(model, rules)
         and not findings
@@ -79,6 +72,26 @@ def lower(
     elif miss := _save_and_compare(model, bundle, rules, folder):
         raise EnginesmithError(f"{_culprit(bundle, checker, rules or [], findings, folder)} changes the result: {miss}")
     return result
+
+
+def _sped_up(
+    bundle: Bundle, checker: Checker, rules: list[Rewrite] | None, folder: Path, without: Sequence[str]
+) -> dict[str, int]:
+    """Save the graph with the speed passes applied, and give their counts. If anything goes wrong, do without them."""
+    model = _narrowed(bundle)  # anew: the findings are about the exported graph, and a pass may remove a gap
+    try:
+        if not (passes := speed.apply(model, without)):
+            return {}
+        workers.progress("comparing")
+        closed = all(finding.resolution != "unresolved" for finding in driver.close_gaps(model, checker, rules))
+        if (miss := _save_and_compare(model, bundle, rules, folder) if closed else "they left a gap") is None:
+            return passes
+    except Exception:
+        miss = traceback.format_exc()
+    print(f"the speed passes were undone: {miss}")
+    for stale in folder.iterdir():
+        stale.unlink()
+    return {}
 
 
 def _narrowed(bundle: Bundle) -> ir.Model:

@@ -1,0 +1,61 @@
+"""The arithmetic behind our INT8 recipes."""
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+from enginesmith.graphs import tidying
+from enginesmith.precision import calibration, equalising, qdq, weights
+from test_rewrites import run
+
+
+def statistics(batches, axis=-1):
+    found = calibration.Statistics(axis)
+    for batch in batches:
+        found.add(batch.astype(np.float32))
+    return found
+
+
+def test_rows_are_drawn_evenly_in_flat_memory_and_survive_the_cache(tmp_path):
+    seen = statistics(np.full((700, 2), float(index)) for index in range(40))
+    assert seen.rows.shape == (calibration.KEPT_ROWS, 2) and seen.rows.mean() == pytest.approx(19.5, abs=1)
+    assert seen.peaks[:, 0].tolist() == [38, 39]
+    calibration.save({"a b": seen}, tmp_path)
+    assert calibration.load(tmp_path)["a b"].mean.tolist() == [19.5, 19.5]
+
+
+def test_compensated_rounding_beats_the_nearest_level_on_unseen_rows():
+    rng = np.random.default_rng(0)
+    mixing, exact = rng.normal(size=(20, 300)), rng.uniform(-63, 63, (300, 16)).astype(np.float32)
+    rows, unseen = (rng.normal(size=(1000, 20)) @ mixing + rng.normal(size=(1000, 300)) for _ in range(2))
+    levels = weights.compensated(exact, rows, 63)
+    ours, nearest = (np.linalg.norm(unseen @ (one - exact)) for one in (levels, exact.round()))
+    assert np.array_equal(levels, levels.round()) and np.abs(levels).max() <= 63 and ours < nearest / 2
+
+
+def test_smoothing_evens_out_steady_channels_and_spares_those_that_seldom_fire():
+    rng, layer = np.random.default_rng(0), np.ones((64, 8), np.float32)
+    steady = statistics(rng.uniform(-1, 1, (40, 200, 64)) * np.r_[100, np.ones(63)])
+    factors = weights.smoothing_factors(layer, [steady], 127, True)
+    assert factors[0] > 5 * factors[1:].max()
+    rare = rng.uniform(-1, 1, (40, 200, 64))
+    rare[np.arange(20), 0, np.arange(20)] = 30  # any other channel may be next
+    factors = weights.smoothing_factors(layer, [statistics(rare)], 127, True)
+    assert factors.max() < 1.1 * factors.min()
+
+
+@pytest.mark.parametrize(("activation", "changes"), [("Relu", True), ("Sigmoid", False)])
+def test_equalising_is_exact_and_only_crosses_what_a_factor_can(activation, changes):
+    model = ir.from_onnx_text(f"""<ir_version: 10, opset_import: ["" : 20]> g (float[n,2,3,3] x) => (float[n,2,3,3] y)
+        <float[2,2,1,1] a = {{90, 10, 1, -1}}, float[2] bias = {{5, 1}}, float[2,1,1,1] each = {{2, 3}},
+         float[2,2,1,1] b = {{0.01, 1, -0.01, 2}}> {{
+        p = Conv(x, a, bias) q = {activation}(p) r = Conv<group=2>(q, each) s = Add(q, r) y = Conv(s, b) }}""")
+    tidying.infer_types(model)
+    rng = np.random.default_rng(0)
+    x = {"x": rng.normal(size=(4, 2, 3, 3)).astype(np.float32)}
+    (before,) = run(model.clone(), x)
+    seen = {name: statistics(rng.uniform(0, 1, (8, 50, 2)) * [100, 1]) for name in ("q", "s")}
+    after = equalising.apply(model, seen, qdq.FORMS["tensorrt"])
+    np.testing.assert_allclose(run(model, x)[0], before, rtol=1e-4, atol=1e-5)
+    assert ("q~scaled" in after) == changes
+    if changes:
+        assert after["q~scaled"].high.max() < 12 * after["q~scaled"].high.min()
