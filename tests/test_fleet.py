@@ -3,6 +3,7 @@
 import ipaddress
 import json
 import os
+import secrets
 import socket
 import subprocess
 import sys
@@ -25,7 +26,7 @@ from ray.cluster_utils import Cluster
 
 Node.start_api_server = lambda *_, **__: None
 cluster, common = Cluster(), {"node_ip_address": "127.0.0.1", "num_cpus": 1, "include_log_monitor": False}
-head = {"include_dashboard": False, "no_monitor": True, "temp_dir": sys.argv[1]}
+head = {"include_dashboard": False, "no_monitor": True}
 nodes = {
     "ALPHA": cluster.add_node(num_gpus=1, resources={"accelerator_type:ALPHA-1": 1}, **head, **common),
     "BETA": cluster.add_node(num_gpus=1, resources={"accelerator_type:BETA": 1, "bench": 1}, **common),
@@ -39,10 +40,13 @@ cluster.shutdown()
 @pytest.fixture
 def cluster(monkeypatch, tmp_path):
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # or Ray swaps 127.0.0.1 for the host's address
-    environment = os.environ | {"ENGINESMITH_CACHE": str(tmp_path / "nodes' cache")}
+    monkeypatch.setenv("RAY_AUTH_MODE", "token")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
     with tempfile.TemporaryDirectory() as short:  # a socket's path has a limit
+        monkeypatch.setenv("RAY_TMPDIR", short)
+        environment = os.environ | {"ENGINESMITH_CACHE": str(tmp_path / "nodes' cache")}
         options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "env": environment, "cwd": short, "text": True}
-        with subprocess.Popen([sys.executable, "-c", CLUSTER, short], **options) as process:
+        with subprocess.Popen([sys.executable, "-c", CLUSTER], **options) as process:
             address, nodes = json.loads(next(line for line in process.stdout if line.startswith('["127.0.0.1')))
             yield address, nodes, psutil.Process(process.pid)
 
@@ -85,7 +89,8 @@ def test_each_job_goes_to_its_node_and_survives_a_killed_worker(project, cli, cl
     project.config(**save_scaler(project, 3.0), targets=[{"backend": "openvino"}])  # raced on the node, too
     assert cli("nightly", "plan.yaml").returncode == 0
     assert factor_of(project.folder / "nightly/latest/config/openvino-fp32") == 3
-    sockets = [one for process in root.children(recursive=True) for one in process.net_connections("inet")]
+    family = {process.pid for process in (root, *root.children(recursive=True))}
+    sockets = [one for one in psutil.net_connections("inet") if one.pid in family]
     ends = {ipaddress.ip_address(end.ip) for one in sockets for end in (one.laddr, one.raddr) if end}
     assert ends and all((getattr(end, "ipv4_mapped", None) or end).is_loopback for end in ends), sockets
 
