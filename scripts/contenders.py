@@ -155,7 +155,7 @@ class Contenders:
 
         source, samples = self.stock_onnx(), self.calibration()
 
-        class Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
+        class Reader(quantization.CalibrationDataReader):
             def get_next(self) -> Arrays | None:
                 return next(samples, None)
 

@@ -29,7 +29,7 @@ def opened(backend: str, path: Path) -> Any:
 def scores(one: Contenders, run: Any) -> list[str]:
     samples = [(next(iter(run(s.inputs).values())) if run else None, s) for s in one.bundle.data("evaluation")]
     want = np.concatenate([next(iter(sample.outputs.values())) for _, sample in samples])
-    got = np.concatenate([logits for logits, _ in samples]) if run else want  # type: ignore[arg-type]
+    got = np.concatenate([logits for logits, _ in samples]) if run else want
     labels = [label for _, sample in samples if sample.labels is not None for label in sample.labels]
     top_1 = f"{100 * np.mean(got.argmax(1) == labels):.1f}" if labels else ""
     agreement, error = np.mean(got.argmax(1) == want.argmax(1)), np.linalg.norm(got - want) / np.linalg.norm(want)

@@ -87,7 +87,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=40)
     args = parser.parse_args()
     print(host.cpu())
-    jobs[args.job](args.path, args.seconds)  # type: ignore[operator]
+    jobs[args.job](args.path, args.seconds)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from enginesmith import host
 from enginesmith.config.reading import read_config
 from enginesmith.errors import ConfigError
 
@@ -68,6 +69,8 @@ def test_shipped_configs_are_valid(path, monkeypatch, tmp_path):
         ("data:\n  calibration: {images: nowhere}", r"net.yaml:4: data.calibration.images: .*does not exist"),
         ("name: ${ENGINESMITH_NOT_SET}", r"net.yaml:3: .*ENGINESMITH_NOT_SET is not set"),
         ("export:\n\topset: 20", r"net.yaml:4: .*tab"),
+        ("export:\u00a0{opset: 20}\nname: a", r"net.yaml:3: .*no-break space"),
+        ("```", r"net.yaml:3: .*Markdown fence"),
         ("name: " + "[" * 5000, "limit of 32 levels"),
         (
             "a: &a [1, 1, 1, 1, 1, 1, 1, 1]\n"
@@ -123,3 +126,7 @@ def test_a_wrong_config_exits_2_before_anything_heavy_is_imported(tmp_path):
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert done.returncode == 2 and "bad.yaml:3: bencmark: unknown key; did you mean 'benchmark'?" in done.stderr
     assert "pydantic" in imported and not {"torch", "numpy", "onnx"} & imported
+
+
+def test_a_missing_package_gets_a_command_with_its_tested_range():
+    assert host.install_command("transformers", "other") == "pip install 'transformers<6,>=5.27' other"

@@ -58,6 +58,7 @@ def test_preprocessing_is_torchvisions(size):
         "file,label\na.jpg,3\ncats/B.PNG,7\n",
         "\ufeffFile;Label\r\n\r\na.jpg;3\r\n;\r\ncats\\b.png; 7\r\n",
         "Validation set, March\n\nLabel\tFile Name\tnote\n3.0\tval/a.jpg\tx\n7\tB.PNG\t\nTotal\t2\n",
+        "file,label\na.jpg,3E+00\ncats/B.PNG,0.7e1\n",
         '"a.jpg","3"\nother.jpg,1\nB.PNG,7',
     ],
 )
@@ -80,6 +81,11 @@ def test_label_files_that_are_ambiguous(tmp_path, content, message):
     (path := tmp_path / "labels.csv").write_bytes(content)
     with pytest.raises(EnginesmithError, match=message):
         labels.from_csv(path, KEYS)
+
+
+def test_accents_and_spaces_match_in_either_form(tmp_path):
+    (path := tmp_path / "labels.csv").write_text("file;label\ncaf\u00e9\u00a01.jpg;1\u00a0200\nb.jpg;1.200", "utf-8")
+    assert labels.from_csv(path, ["cafe\u0301 1.jpg", "b.jpg"]) == [1200, "1.200"]
 
 
 def test_class_folders_count_by_number_or_by_order():

@@ -7,6 +7,7 @@ import importlib.metadata
 import os
 import platform
 import re
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,16 @@ def versions() -> dict[str, str]:
         except importlib.metadata.PackageNotFoundError:
             continue
     return found
+
+
+def install_command(*packages: str) -> str:
+    """With the versions that this release asks for. It works however Enginesmith itself was installed."""
+    try:
+        wanted = [line.partition(";")[0].strip() for line in importlib.metadata.requires("enginesmith") or ()]
+    except importlib.metadata.PackageNotFoundError:
+        wanted = []
+    known = {re.split("[<>=!]", line)[0]: line for line in wanted}
+    return shlex.join(["pip", "install", *(known.get(name.replace("_", "-"), name) for name in packages)])
 
 
 def describe() -> dict[str, Any]:

@@ -23,6 +23,7 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any, Literal, NoReturn, TypeVar
 
+from enginesmith import host
 from enginesmith.errors import EnginesmithError, WorkerLost, brief
 
 T = TypeVar("T")
@@ -169,7 +170,10 @@ def _perform(request: bytes) -> Any:
     try:
         return pkgutil.resolve_name(job.function)(*job.args)
     except ModuleNotFoundError as error:
-        raise EnginesmithError(f'this step needs the {error.name} package: pip install "." in the checkout') from error
+        lacking = host.install_command(str(error.name).partition(".")[0])
+        raise EnginesmithError(
+            f"this step needs a full install of Enginesmith. The first package that it lacks: {lacking}"
+        ) from error
 
 
 def _die_with(parent: int) -> None:

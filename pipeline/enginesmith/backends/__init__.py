@@ -7,6 +7,7 @@ import importlib.metadata
 from pathlib import Path
 from typing import Any, Protocol, Self, cast
 
+from enginesmith import host
 from enginesmith.config.targets import Target
 from enginesmith.data.samples import Arrays
 from enginesmith.records import Built, Capability, Signature
@@ -83,4 +84,4 @@ def version(name: str) -> str | None:
 def missing(name: str) -> Capability:
     wheel = DISTRIBUTIONS[name][0]
     driver = "an NVIDIA GPU and " if name == "tensorrt" else ""
-    return Capability(reason=f"needs {driver}the {wheel} package: pip install {wheel}")
+    return Capability(reason=f"needs {driver}the {wheel} package: {host.install_command(wheel)}")

@@ -34,11 +34,7 @@ def run() -> None:
         console.say("It has BF16. FP32 targets stay in FP32 unless options.inference_precision asks for bf16.")
     if len(backends.installed("onnxruntime")) > 1:
         console.say("onnxruntime and onnxruntime-gpu overwrite each other: uninstall both, then install one.", "yellow")
-    for package, lack in (
-        ("torch", 'PyTorch models need: pip install "."'),
-        ("transformers", 'hf: sources need: pip install ".[hf]"'),
-    ):
-        console.say(
-            f"{package} {versions[package]}" if package in versions else f"No {package}. In the checkout, {lack}"
-        )
+    for package, use in (("torch", "PyTorch models"), ("transformers", "hf: sources")):
+        lack = f"No {package}, which {use} need: {host.install_command(package)}"
+        console.say(f"{package} {versions[package]}" if package in versions else lack)
     console.say(f"Cache: {storage.cache_root()}")

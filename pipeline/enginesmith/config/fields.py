@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import unicodedata
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
@@ -75,6 +76,7 @@ def code_reference(text: str, info: ValidationInfo) -> str:
 
 
 def _plain_name(name: str) -> str:
+    name = unicodedata.normalize("NFC", name)
     if not re.fullmatch(r"\w[\w .+@=,()-]{0,99}", name):
         raise misfit(f"'{name[:60]}' becomes a folder's name: use up to 100 letters, digits, '.', '_' and '-', no path")
     return name

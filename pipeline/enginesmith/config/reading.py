@@ -130,6 +130,10 @@ class Document:
             problem = ", ".join(filter(None, (error.context, error.problem)))
             if "'\\t'" in problem:
                 problem = "YAML does not allow a tab here; use spaces"
+            elif "'`'" in problem:
+                problem = "this is a Markdown fence, not YAML; remove the ``` lines"
+            elif (space := content.find(":\u00a0".encode())) >= 0:
+                line, problem = content.count(b"\n", 0, space) + 1, "a no-break space follows the colon; retype it"
             elif "flow" in problem and "'{'" in problem:
                 problem += '; inside {...} or [...], put a "${VARIABLE}" in quotes'
             raise ConfigError(f"{place or f'{self.label}:{line}'}: {problem}") from None

@@ -6,6 +6,7 @@ import collections
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
@@ -61,13 +62,18 @@ def _rows(path: Path) -> Iterator[tuple[int, str, str]]:
 
 
 def _label(text: str) -> Label:
-    return int(match[1]) if (match := re.fullmatch(r"\+?(\d+)(?:[.,]0{1,2})?", text)) else text
+    """A whole number in any form that a spreadsheet gives it. 1,200 and 1.200 may be fractions, so they stay text."""
+    number = "".join(text.split()).replace(",", ".")
+    if re.fullmatch(r"\+?\d{1,15}(\.0{1,2}|(\.\d+)?[eE]\+?0?\d)?", number) and float(number).is_integer():
+        return int(float(number))
+    return text
 
 
 def from_csv(path: Path, keys: list[str], are_files: bool = True) -> list[Label]:
     """The label of each key: a text, or an image's path, which a row may give in part or in another case."""
 
     def parts(name: str) -> tuple[str, ...]:
+        name = unicodedata.normalize("NFKC", name)  # macOS stores an accent apart from its letter
         return PurePosixPath(name.replace("\\", "/").lower()).parts if are_files else (name,)
 
     by_name = collections.defaultdict(list)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from enginesmith import host
 from enginesmith.config.targets import Target
 from enginesmith.cuda import is_of_type
 from enginesmith.errors import ConfigError, EnginesmithError, brief, listing
@@ -39,7 +40,7 @@ def connected(settings: Ray) -> Iterator[Cluster]:
     try:
         import ray
     except ImportError as error:
-        raise ConfigError('a plan with `ray` needs the ray extra: pip install ".[ray]" in the checkout') from error
+        raise ConfigError(f"a plan with `ray` needs the ray extra: {host.install_command('ray')}") from error
     try:
         if settings.address != "auto":  # Ray itself would retry for many minutes
             name, _, port = settings.address.rpartition("/")[2].rpartition(":")

@@ -85,7 +85,7 @@ class FleetDeploy(Deploy):
     def race(self, contestants: Iterable[Path], name: str, seconds: float) -> Any:
         if name not in self.places:
             return gates.race_here(self.run, contestants, name, seconds)
-        content, homes = {}, []
+        content, homes = dict[str, bytes](), []
         for index, folder in enumerate(contestants):
             report = read_report(folder)
             record = next(target for target in report.targets if target.name == name)

@@ -91,7 +91,7 @@ class Search:
     @property
     def best_own_recipe(self) -> qdq.Recipe:
         whole = [one for one in self.attempts if isinstance(one.recipe, qdq.Recipe) and not one.kept]
-        return min(whole, key=lambda one: one.error).recipe if whole else self.own.recipes[2]  # type: ignore[no-any-return]
+        return min(whole, key=lambda one: one.error).recipe if whole else self.own.recipes[2]
 
     def maker(self, recipe: Any) -> Any:
         return self.own if isinstance(recipe, qdq.Recipe) else self.nncf
@@ -109,9 +109,10 @@ class Search:
         # Better calibration costs no speed, so every recipe gets its turn. Stand-ins are not worth that.
         real = not (self.bundle.exported.stand_ins or self.bundle.prepared.stand_ins)
         # NNCF also quantises attention's own products, which is faster, so it stands where it has room to spare.
-        turns = [(self.nncf.recipe, _ROOM_TO_SPARE)] if self.nncf else []
-        for index, (recipe, enough) in enumerate(every := [*turns, *((one, 0.1) for one in self.own.recipes)]):
-            workers.progress(recipe.name, index / len(every))
+        turns: list[tuple[Any, float]] = [(self.nncf.recipe, _ROOM_TO_SPARE)] if self.nncf else []
+        turns += [(recipe, 0.1) for recipe in self.own.recipes]
+        for index, (recipe, enough) in enumerate(turns):
+            workers.progress(recipe.name, index / len(turns))
             met = self.attempt(recipe, ()) <= self.aim * (enough if real else 1)
             if (met and self.best.share >= LEAST_SHARE) or self.clock.spent(0.5):
                 break

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from enginesmith import host
 from enginesmith.config.schema import Config, Input
 from enginesmith.config.targets import Dim
 from enginesmith.data.samples import Arrays
@@ -17,7 +18,7 @@ from enginesmith.sources.base import DEFAULT_BATCH, Preprocessor, Source, from_h
 try:
     import transformers
 except ImportError as error:
-    raise EnginesmithError('hf: sources need the hf extra: pip install ".[hf]" in the checkout') from error
+    raise EnginesmithError(f"hf: sources need the hf extra: {host.install_command('transformers')}") from error
 
 
 def load(name: str, config: Config) -> Source:

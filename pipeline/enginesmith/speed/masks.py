@@ -28,7 +28,7 @@ def apply(model: ir.Model) -> int:
     def possible(value: ir.Value) -> Values | None:
         """The values that a tensor's elements can take, if they are one or two."""
         if value not in known:
-            small = nodes.is_constant(value) and np.prod(nodes.sizes(value) or [1]) <= _LARGEST_CONSTANT
+            small = nodes.is_constant(value) and ir.convenience.get_const_tensor(value).size <= _LARGEST_CONSTANT
             distinct = np.unique(np.asarray(nodes.constant(value))).tolist() if small else []
             known[value] = frozenset(distinct) if 0 < len(distinct) <= 2 else None
         return known[value] or (frozenset({False, True}) if nodes.is_tensor(value, ir.DataType.BOOL) else None)

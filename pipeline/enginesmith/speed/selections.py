@@ -35,9 +35,9 @@ def apply(model: ir.Model) -> int:
         result = node.outputs[0]
         if node.graph is None or len(node.outputs) > 1 or result.is_graph_output() or not result.uses():
             continue
-        readers = {reader: _part_read(reader, result, named) for reader in result.consumers()}
-        parts = sorted(set(filter(None, readers.values())))
-        if None in readers.values() or any(a.axis != b.axis or a.stop > b.start for a, b in itertools.pairwise(parts)):
+        readers = {reader: part for reader in result.consumers() if (part := _part_read(reader, result, named))}
+        parts = sorted(set(readers.values()))
+        if len(readers) < len(result.consumers()) or any(a.axis != b.axis or a.stop > b.start for a, b in itertools.pairwise(parts)):
             continue
         size, widest = result.shape[parts[0].axis], max(part.stop - part.start for part in parts)
         if len(parts) > MOST_PARTS or (isinstance(size, int) and 2 * widest > size):
