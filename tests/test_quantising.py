@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 import pytest
-from enginesmith.graphs import tidying
+from enginesmith.graphs import nodes, tidying
 from enginesmith.precision import calibration, equalising, qdq, weights
 from test_rewrites import run
 
@@ -59,3 +59,21 @@ def test_equalising_is_exact_and_only_crosses_what_a_factor_can(activation, chan
     assert ("q~scaled" in after) == changes
     if changes:
         assert after["q~scaled"].high.max() < 12 * after["q~scaled"].high.min()
+
+
+def test_a_pair_before_a_pool_changes_no_value_and_only_lone_skips_lose_their_zero_point():
+    model = ir.from_onnx_text("""<ir_version: 10, opset_import: ["" : 20]> g (float[n,2,4,4] x) => (float[n,2,2,2] y)
+        <float[2,2,1,1] a = {1, 2, 3, -1}, float[2,2,1,1] b = {-1, 0.5, 2, 1}> {
+        pooled = MaxPool<kernel_shape=[2,2], strides=[2,2]>(x)
+        [side] skip = Conv(pooled, a) [main] body = Conv(pooled, b) y = Add(body, skip) }""")
+    tidying.infer_types(model)
+    rng = np.random.default_rng(0)
+    seen = {name: statistics(rng.uniform(-2, 9, (4, 50, 2))) for name in ("pooled", "skip")}
+    x, made = {"x": rng.uniform(-4, 12, (3, 2, 4, 4)).astype(np.float32)}, model.clone()
+    quantiser = qdq.Quantiser(made, seen, qdq.Recipe("min-max"), qdq.FORMS["openvino"], {})
+    quantiser.apply({"side", "main"})
+    zeros = {n.inputs[0].name: nodes.constant(n.inputs[2]) for n in made.graph if n.op_type == "QuantizeLinear"}
+    assert zeros["x"] == zeros["pooled"] > 0 and (zeros["skip"], zeros["skip"].dtype) == (0, np.int8)
+    (early,) = run(made.clone(), x)
+    next(node for node in made.graph if node.op_type == "MaxPool").replace_input_with(0, made.graph.inputs[0])
+    np.testing.assert_array_equal(run(made, x)[0], early)

@@ -26,13 +26,15 @@ class Form:
     """The largest weight. CPUs without VNNI add two products in 16 bits, and saturate with more than 63."""
     integer_results: bool = False
     """A pair after each convolution too, and int32 biases."""
+    stationary: bool = False
+    """For a runtime that fuses pairs only where they stand: one before a MaxPool, and no zero point on a lone skip."""
 
 
 FORMS = {
     "tensorrt": Form(symmetric=True, top=127),
     "tensorrt-rtx": Form(symmetric=True, top=127),
     "onnxruntime": Form(symmetric=False, top=63, integer_results=True),
-    "openvino": Form(symmetric=False, top=63),
+    "openvino": Form(symmetric=False, top=63, stationary=True),
 }
 
 
@@ -106,7 +108,19 @@ class Quantiser:
                 self._weights(g, node, source)
             self.followers |= {new.name: node.name for new in g.nodes}
             self.model.graph.insert_before(node, g.nodes)
+        if self.form.stationary:
+            self._before_pools()
         tidying.sweep(self.model)
+
+    def _before_pools(self) -> None:
+        """Rounding keeps order, so the pair that follows a MaxPool changes nothing by standing before it too."""
+        for value, (_, *parameters) in self._pairs.items():
+            pool = nodes.made_by(value, "MaxPool")
+            if pool is not None and len(pool.outputs) == 1 and nodes.only_consumer(value, "QuantizeLinear"):
+                g = Builder(self.model, pool)
+                grid = [g.constant(nodes.constant(one)) for one in parameters]
+                pool.replace_input_with(0, g.DequantizeLinear(g.QuantizeLinear(pool.inputs[0], *grid), *grid))
+                self.model.graph.insert_before(pool, g.nodes)
 
     def _smooth(self, products: list[ir.Node]) -> None:
         """Divide each input channel by a factor, inside the normalisation before it where that is possible."""
@@ -156,10 +170,12 @@ class Quantiser:
                 self._factors.get(value, np.float32(1)),
             )
             low, high, rows = min((seen.low / factor).min(), 0), max((seen.high / factor).max(), 0), seen.rows / factor
-            scale, zero = self._grid(low, high)
+            lone_skip = self.form.stationary and low < 0 and nodes.only_consumer(value, "Add") is not None
+            symmetric = self.symmetric or lone_skip
+            scale, zero = self._grid(low, high, symmetric)
             if self.recipe.clipping:
-                if (key := (id(seen), factor.tobytes())) not in self._memory:
-                    options = (self._grid(low * share, high * share) for share in np.linspace(1, 0.3, 15))
+                if (key := (id(seen), factor.tobytes(), symmetric)) not in self._memory:
+                    options = (self._grid(low * share, high * share, symmetric) for share in np.linspace(1, 0.3, 15))
                     self._memory[key] = min(
                         options, key=lambda option: np.square(_rounding_errors(rows, *option)).sum()
                     )
@@ -168,8 +184,8 @@ class Quantiser:
             self._pairs[value] = (g.QuantizeLinear(value, *parameters), *parameters)
         return g.DequantizeLinear(*self._pairs[value])  # one for each reader, so that each can be fused
 
-    def _grid(self, low: float, high: float) -> tuple[np.ndarray, np.ndarray]:
-        if self.symmetric:
+    def _grid(self, low: float, high: float, symmetric: bool) -> tuple[np.ndarray, np.ndarray]:
+        if symmetric:
             return self._scale(max(-low, high) / 127), np.zeros((), np.int8)
         scale = self._scale((high - low) / 255)
         return scale, np.asarray(np.clip(np.round(-low / scale), 0, 255), np.uint8)

@@ -37,7 +37,9 @@ def apply(model: ir.Model) -> int:
             continue
         readers = {reader: part for reader in result.consumers() if (part := _part_read(reader, result, named))}
         parts = sorted(set(readers.values()))
-        if len(readers) < len(result.consumers()) or any(a.axis != b.axis or a.stop > b.start for a, b in itertools.pairwise(parts)):
+        if len(readers) < len(result.consumers()) or any(
+            a.axis != b.axis or a.stop > b.start for a, b in itertools.pairwise(parts)
+        ):
             continue
         size, widest = result.shape[parts[0].axis], max(part.stop - part.start for part in parts)
         if len(parts) > MOST_PARTS or (isinstance(size, int) and 2 * widest > size):
