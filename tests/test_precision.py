@@ -122,6 +122,22 @@ def test_fp16_keeps_just_the_unsafe_regions_in_fp32(project):
     assert report.targets[1].runtime["computes_in"] == "f32"
 
 
+def test_fp16_accumulates_scatters_in_fp32(project):
+    project.model("""
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.first, self.last = nn.Linear(6, 8), nn.Linear(8, 4)
+            def forward(self, x):
+                y, bins = self.first(x), torch.arange(8) % 3
+                y = y.scatter_add(1, bins.expand_as(y), y)
+                return self.last(y.T.index_put((bins,), y.T, accumulate=True).T)
+    """)
+    report = project.deploy(targets=[{"backend": "onnxruntime", "precision": "fp16"}])
+    project.assert_faithful(report, 2e-2)
+    assert not {"first", "last"} & set(report.targets[0].reduction.keep_fp32)
+
+
 def test_fp16_searches_where_ranges_alone_are_not_enough(project):
     project.model("""
         class Model(nn.Module):

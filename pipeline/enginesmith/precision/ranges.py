@@ -28,6 +28,8 @@ _SQUARING = {
 }
 _SUMMING = {"ReduceSum", "ReduceMean", "GlobalAveragePool", "ReduceL1", "ReduceL2"}
 _ALWAYS = {"CumSum", "Range", "NonMaxSuppression", "RoiAlign", "DFT", "STFT", "Det", "Mod"}
+# With a reduction these round at each step, and ONNX Runtime's FP16 kernels raise when they are run.
+_SCATTERING = {"ScatterND", "ScatterElements"}
 _STEEP_NEAR_ZERO = {"Div": 1, "Reciprocal": 0, "Log": 0}
 _CARRYING = {"Sqrt", "Pow", "Expand", "Reshape", "Unsqueeze", "Transpose"}
 _MIXING = {"Conv", "ConvTranspose", "MatMul", "Gemm", "LSTM", "GRU", "RNN", "Einsum"}
@@ -95,6 +97,7 @@ def unsafe_nodes(model: ir.Model, ranges: dict[str, Range]) -> set[str]:
         count = max(ranges.get(result, Range()).size, 1)
         if (
             node.op_type in _ALWAYS
+            or (node.op_type in _SCATTERING and nodes.attribute(node, "reduction", "none") != "none")
             or not any(
                 value in live for value in node.outputs
             )  # sizes and tables are cheap, and often need their digits
