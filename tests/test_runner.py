@@ -13,7 +13,7 @@ import onnx.parser
 import pytest
 import stand_in_gpu
 import tensorrt_rtx
-from enginesmith import cuda
+from enginesmith import cuda, host
 from enginesmith.backends import tensorrt
 from enginesmith.config.schema import Benchmark
 from enginesmith.config.targets import Target
@@ -295,6 +295,23 @@ def test_doubtful_timings_are_flagged(stand_in):
         options = Benchmark(seconds=1e-9, warmup_seconds=0)
         notes = " ".join(timing.latency(runner, {"n": 1}, {"x": rows(1)}, 1, options).notes)
     assert all(words in notes for words in ("varies by", "enqueueing", "the upload", "the download"))
+
+
+@pytest.mark.parametrize(("share", "flagged"), [(0.05, False), (0.5, True)])
+def test_a_busy_host_is_flagged(monkeypatch, share, flagged):
+    class Runner:
+        seconds = 0.0
+
+        def __call__(self, inputs):
+            self.seconds += 0.1
+
+        def device_times(self, inputs):
+            return None
+
+    runner = Runner()
+    monkeypatch.setattr(host, "others_seconds", lambda: share * runner.seconds * host.cores())
+    result = timing.latency(runner, {}, {}, 1, Benchmark(), lambda: runner.seconds)
+    assert ("other processes" in " ".join(result.notes)) == flagged
 
 
 def test_several_streams_quote_no_latency(stand_in):

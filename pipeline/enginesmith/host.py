@@ -8,6 +8,7 @@ import os
 import platform
 import re
 import shlex
+import time
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,18 @@ def cpu() -> dict[str, Any]:
     flags = (fields.get("flags") or fields.get("Features", "")).split()
     name = fields.get("model name") or platform.machine()
     return {"name": name, "cores": cores(), "features": [flag for flag in _FEATURES if flag in flags]}
+
+
+def others_seconds() -> float:
+    """Processor time, from some fixed moment, that our cores gave to other processes or that a hypervisor took."""
+    if not (status := Path("/proc/stat")).exists():
+        return 0.0
+    ours, ticks = {f"cpu{index}" for index in os.sched_getaffinity(0)}, 0
+    for name, *counts in map(str.split, status.read_text().splitlines()):
+        if name in ours:
+            user, nice, system, _, _, interrupts, soft_interrupts, stolen = map(int, counts[:8])
+            ticks += user + nice + system + interrupts + soft_interrupts + stolen
+    return ticks / os.sysconf("SC_CLK_TCK") - time.process_time()
 
 
 def has_int8_instructions() -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from enginesmith import backends, cuda, workers
+from enginesmith import backends, cuda, host, workers
 from enginesmith.config.schema import Benchmark
 from enginesmith.config.targets import Dim, Target
 from enginesmith.cuda import clocks
@@ -21,6 +21,8 @@ from enginesmith.records import Measured, Percentiles, Point, Signature, TensorS
 
 Clock = Callable[[], float]
 Workload = list[tuple[Point, Arrays]]
+_BUSY_SHARE = 0.2  # of our cores' time
+_SHORTEST_WATCH = 0.5  # seconds; the kernel counts in hundredths
 
 
 def percentiles(milliseconds: Sequence[float]) -> Percentiles:
@@ -66,7 +68,9 @@ def latency(
     workers.progress(describe(point))
     repeat(lambda: runner(inputs), options.warmup_seconds, 1, clock)
     on_gpu = runner.device_times(inputs) is not None  # a GPU's second call at a shape captures its graph
+    others = host.others_seconds()
     times = repeat(lambda: runner(inputs), options.seconds, options.iterations, clock)
+    others, seconds = host.others_seconds() - others, sum(times) / 1e3
     timing = Timing(
         dims=point,
         iterations=len(times),
@@ -78,6 +82,8 @@ def latency(
         repeat(lambda: parts.append(runner.device_times(inputs)), options.seconds, options.iterations, clock)
         timing.compute_ms = percentiles([part["compute"] for part in parts])
         timing.notes = _doubts(timing.compute_ms, {key: float(np.median([p[key] for p in parts])) for key in parts[0]})
+    elif seconds >= _SHORTEST_WATCH and others > _BUSY_SHARE * seconds * host.cores():
+        timing.notes = ["other processes were using the cores, so its times are too long; measure on an idle host"]
     return timing
 
 

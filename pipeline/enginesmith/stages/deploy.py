@@ -261,7 +261,9 @@ class Deploy:
                             self.bundle.signature,
                             self.bundle.folder / "samples",
                         )
-                        self.report.baselines[device] = self.run.call(*job, device, options)
+                        self.report.baselines[device] = timings = self.run.call(*job, device, options)
+                    notes = (f"PyTorch on {device}: {note}" for timing in timings for note in timing.notes)
+                    self.report.warnings += dict.fromkeys(notes)
                 except EnginesmithError as error:
                     self.report.warnings.append(f"PyTorch could not be timed on {device}: {error}")
 
