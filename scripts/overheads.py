@@ -39,13 +39,14 @@ def benchmark_app(folder: Path, seconds: float) -> None:
     ]
     options = Benchmark(seconds=1, batches=[1], concurrency=False)
     with started(Progress(), report.name) as run:
-        for _ in range(int(seconds / 4)):
+        for _ in range(int(seconds)):
             ours = bench_file(run, file, options, [], None, None).targets[0].benchmarks[0].latency_ms
             text = subprocess.check_output(
                 [*theirs, "-hint", "latency", "-infer_precision", "f32", "-t", "1"], text=True
             )
             ratios += [ours.p50 / float(median) for median in re.findall(r"Median: +([\d.]+) ms", text) if ours]
-    print(f"ours over benchmark_app: {np.median(ratios):.3f}, the median of {len(ratios)} pairs")
+    low, median, high = np.percentile(ratios, (25, 50, 75))
+    print(f"ours over benchmark_app: {median:.3f}, the median of {len(ratios)} pairs; quartiles {low:.2f}, {high:.2f}")
 
 
 def load(folder: Path, seconds: float) -> None:
@@ -84,7 +85,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("job", choices=jobs)
     parser.add_argument("path", type=Path)
-    parser.add_argument("--seconds", type=float, default=40)
+    parser.add_argument("--seconds", type=float, default=40, help="of timing")
     args = parser.parse_args()
     print(host.cpu())
     jobs[args.job](args.path, args.seconds)

@@ -28,8 +28,9 @@ def render(report: Report) -> str:
 
     by_batch = {target.name: rates(target.benchmarks) for target in timed}
     by_batch |= {f"PyTorch on {device}": rates(timings) for device, timings in report.baselines.items()}
+    measure = timed[0].accuracy.metric if scored else "error against PyTorch"
     charts = [
-        plots.chart(quality, "median latency (ms)", timed[0].accuracy.metric if scored else "error against PyTorch"),
+        plots.chart(quality, "median latency (ms)", measure, close=scored),
         plots.chart(by_batch, "batch", "samples a second"),
     ]
     return fill("report.html", report=report, charts=list(filter(None, charts)))

@@ -20,20 +20,26 @@ class Chart:
     """Name, colour and points, in pixels."""
 
 
-def _ticks(values: Sequence[float]) -> list[float]:
-    """Round numbers that span the values and zero."""
-    low, high = min(0.0, *values), max(0.0, *values)
-    rough = (high - low or 1) / 4
+def _ticks(values: Sequence[float], close: bool = False) -> list[float]:
+    """Round numbers that span the values, and either zero or, if `close`, 1% on each side."""
+    low, high = min(values), max(values)
+    low, high = (low - abs(low) / 100, high + abs(high) / 100) if close else (min(low, 0), max(high, 0))
+    high = high if high > low else low + 1
+    rough = (high - low) / 4
     power = 10 ** math.floor(math.log10(rough))
     step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
-    return [index * step for index in range(math.floor(low / step), max(math.ceil(high / step), 1) + 1)]
+    return [index * step for index in range(math.floor(low / step), math.ceil(high / step) + 1)]
 
 
-def chart(series: Mapping[str, Sequence[tuple[float, float]]], x_label: str, y_label: str) -> Chart | None:
+def chart(
+    series: Mapping[str, Sequence[tuple[float, float]]], x_label: str, y_label: str, close: bool = False
+) -> Chart | None:
+    """`close` suits scores, of which one point would not show on an axis from zero."""
     series = {name: points for name, points in series.items() if points}
     if not series:
         return None
-    xs, ys = (_ticks([point[axis] for points in series.values() for point in points]) for axis in (0, 1))
+    every = [point for points in series.values() for point in points]
+    xs, ys = _ticks([x for x, _ in every]), _ticks([y for _, y in every], close)
 
     def across(x: float) -> float:
         return round(LEFT + (x - xs[0]) / (xs[-1] - xs[0]) * (WIDTH - LEFT - EDGE), 1)

@@ -9,6 +9,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+import torch._dynamo  # it lists torch's functions when first imported, which must not happen while they are patched
 from torch.overrides import TorchFunctionMode
 
 from enginesmith import usercode
