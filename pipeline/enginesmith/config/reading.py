@@ -163,7 +163,7 @@ class Document:
                     if not isinstance(part, dict):
                         raise yaml.MarkedYAMLError(problem="<< merges mappings only", problem_mark=key.start_mark)
                     merged = part | merged
-            elif not isinstance(key, yaml.ScalarNode):
+            elif not isinstance(key, yaml.ScalarNode) or ":\u00a0" in key.value:
                 raise yaml.MarkedYAMLError(problem="a key must be a plain word", problem_mark=key.start_mark)
             elif key.value in own:
                 problem = f"duplicate key '{key.value}'; keep one"
