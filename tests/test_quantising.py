@@ -3,6 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 import pytest
+from enginesmith import host
+from enginesmith.config.targets import Target
 from enginesmith.graphs import nodes, tidying
 from enginesmith.precision import calibration, equalising, qdq, weights
 from test_rewrites import run
@@ -77,3 +79,26 @@ def test_a_pair_before_a_pool_changes_no_value_and_only_lone_skips_lose_their_ze
     (early,) = run(made.clone(), x)
     next(node for node in made.graph if node.op_type == "MaxPool").replace_input_with(0, made.graph.inputs[0])
     np.testing.assert_array_equal(run(made, x)[0], early)
+
+
+@pytest.mark.parametrize(("features", "centred_type"), [(["avx2"], np.int8), (["avx2", "avx_vnni"], np.uint8)])
+def test_openvino_drops_the_zero_point_of_centred_rows_only_without_vnni(monkeypatch, features, centred_type):
+    monkeypatch.setattr(host, "cpu", lambda: {"features": features})
+    model = ir.from_onnx_text("""<ir_version: 10, opset_import: ["" : 20]> g (float[n,2] x) => (float[n,2] y)
+        <float[2,2] a = {1, 2, 3, -1}, float[2,2] b = {-1, 0.5, 2, 1}> {
+        [first] p = MatMul(x, a) lopsided = Gelu(p) [second] y = MatMul(lopsided, b) }""")
+    tidying.infer_types(model)
+    x = {"x": np.random.default_rng(0).uniform(-2, 3, (200, 2)).astype(np.float32)}
+    (exact,) = run(model.clone(), x)
+    seen = {"x": statistics([x["x"]]), "lopsided": statistics([np.array([[-0.17, -0.17], [12, 8]])])}
+    form = qdq.form_for(Target.model_validate({"backend": "openvino"}))
+    qdq.Quantiser(model, seen, qdq.Recipe("min-max"), form, {}).apply({"first", "second"})
+    zeros = {n.inputs[0].name: nodes.constant(n.inputs[2]).dtype for n in model.graph if n.op_type == "QuantizeLinear"}
+    assert zeros == {"x": centred_type, "lopsided": np.uint8}
+    assert np.linalg.norm(run(model, x)[0] - exact) < 0.03 * np.linalg.norm(exact)
+
+
+def test_a_processor_capped_to_avx2_counts_as_one_without_vnni(monkeypatch):
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "avx2")
+    monkeypatch.setattr(host, "cpu", host.cpu.__wrapped__)
+    assert set(host.cpu()["features"]) <= {"avx2"} and not host.has_int8_instructions()

@@ -30,7 +30,7 @@ class Qdq:
         self, graph: Path, model: ir.Model, target: Target, statistics: dict[str, calibration.Statistics]
     ) -> None:
         self.graph, self.model, self.target, self.statistics = graph, model, target, statistics
-        self.form = qdq.FORMS[target.backend]
+        self.form = qdq.form_for(target)
         self.layers = [node.name for node in calibration.weighted_layers(model)]
         self.in_half: Collection[str] = ()
         self._memory: dict[Any, Any] = {}

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from enginesmith import host
+from enginesmith.config.targets import Target
 from enginesmith.graphs import nodes, tidying
 from enginesmith.graphs.builder import Builder
 from enginesmith.precision import weights
@@ -28,6 +30,8 @@ class Form:
     """A pair after each convolution too, and int32 biases."""
     stationary: bool = False
     """For a runtime that fuses pairs only where they stand: one before a MaxPool, and no zero point on a lone skip."""
+    signed_rows: bool = False
+    """No zero point on a linear layer's input that lies about zero. OpenVINO gains by it only without VNNI."""
 
 
 FORMS = {
@@ -36,6 +40,11 @@ FORMS = {
     "onnxruntime": Form(symmetric=False, top=63, integer_results=True),
     "openvino": Form(symmetric=False, top=63, stationary=True),
 }
+
+
+def form_for(target: Target) -> Form:
+    plain_cpu = (target.backend, target.device_kind) == ("openvino", "cpu") and not host.has_int8_instructions()
+    return replace(FORMS[target.backend], signed_rows=plain_cpu)
 
 
 @dataclass(frozen=True)
@@ -170,8 +179,7 @@ class Quantiser:
                 self._factors.get(value, np.float32(1)),
             )
             low, high, rows = min((seen.low / factor).min(), 0), max((seen.high / factor).max(), 0), seen.rows / factor
-            lone_skip = self.form.stationary and low < 0 and nodes.only_consumer(value, "Add") is not None
-            symmetric = self.symmetric or lone_skip
+            symmetric = self._without_zero_point(value, low, high)
             scale, zero = self._grid(low, high, symmetric)
             if self.recipe.clipping:
                 if (key := (id(seen), factor.tobytes(), symmetric)) not in self._memory:
@@ -183,6 +191,12 @@ class Quantiser:
             parameters = g.constant(scale), g.constant(zero)
             self._pairs[value] = (g.QuantizeLinear(value, *parameters), *parameters)
         return g.DequantizeLinear(*self._pairs[value])  # one for each reader, so that each can be fused
+
+    def _without_zero_point(self, value: ir.Value, low: float, high: float) -> bool:
+        lone_skip = low < 0 and nodes.only_consumer(value, "Add") is not None
+        linear = any(reader.op_type in ("MatMul", "Gemm") for reader in value.consumers())
+        centred = min(-low, high) > max(-low, high) / 4  # so that it costs under 0.7 bits
+        return self.symmetric or (self.form.stationary and lone_skip) or (self.form.signed_rows and linear and centred)
 
     def _grid(self, low: float, high: float, symmetric: bool) -> tuple[np.ndarray, np.ndarray]:
         if symmetric:
