@@ -10,6 +10,7 @@ import onnx
 import onnx_ir as ir
 import pytest
 from conftest import CPU_AND_RTX, SHARED_IMAGES
+from enginesmith import host
 from enginesmith.config.schema import Accuracy
 from enginesmith.data.samples import Sample
 from enginesmith.measure.accuracy import Scores
@@ -186,6 +187,25 @@ def test_int8_on_each_backend_in_its_own_form(project):
         text=True,
     )
     assert largest_error(np.array(eval(done.stdout)), project.eager({"x": np.ones((1, 3, 6, 6), np.float32)})[0]) < 0.15
+
+
+@pytest.mark.skipif(not host.has_int8_instructions(), reason="attention's scores go to INT8 only with VNNI")
+@pytest.mark.parametrize(("offset", "taken"), [(0, True), (300, False)])
+def test_attention_scores_go_to_int8_only_where_that_costs_next_to_nothing(project, offset, taken):
+    project.model(f"""
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.q, self.k, self.v, self.out = (nn.Linear(32, 32) for _ in range(4))
+                self.k.bias.data[0] += {offset}  # the softmax takes it out again, but it sets the keys' range
+            def forward(self, x):
+                q, k, v = (layer(x).unflatten(2, (2, 16)).transpose(1, 2) for layer in (self.q, self.k, self.v))
+                return self.out(((q @ k.mT / 4).softmax(-1) @ v).transpose(1, 2).flatten(2))
+    """)
+    keys = {"inputs": {"x": {"shape": ["batch", 8, 32]}}, "data": calibration(project, 8, 32)}
+    project.assert_faithful(report := project.deploy(["openvino"], "int8", **keys), 0.15)
+    assert report.targets[0].reduction.tried[-1]["recipe"].endswith("INT8 scores")
+    assert report.targets[0].reduction.recipe.endswith("INT8 scores") == taken
 
 
 @pytest.mark.parametrize("backend", ["openvino", "tensorrt-rtx"])

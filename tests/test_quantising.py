@@ -102,3 +102,24 @@ def test_a_processor_capped_to_avx2_counts_as_one_without_vnni(monkeypatch):
     monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "avx2")
     monkeypatch.setattr(host, "cpu", host.cpu.__wrapped__)
     assert set(host.cpu()["features"]) <= {"avx2"} and not host.has_int8_instructions()
+
+
+def test_only_products_that_feed_a_softmax_are_scores_and_their_keys_cannot_saturate():
+    model = ir.from_onnx_text("""<ir_version: 10, opset_import: ["" : 20]>
+        g (float[n,2,5,4] q, float[n,2,4,5] k, float[n,2,5,4] v, float[5] mask) => (float[n,2,5,4] y) {
+        [scores] s = MatMul(q, k) masked = Add(s, mask) p = Softmax(masked) [mixing] y = MatMul(p, v) }""")
+    tidying.infer_types(model)
+    rng, shapes = np.random.default_rng(0), {"q": (3, 2, 5, 4), "k": (3, 2, 4, 5), "v": (3, 2, 5, 4)}
+    x = {name: rng.normal(size=shape).astype(np.float32) for name, shape in shapes.items()}
+    seen = {value.name: statistics([x[value.name]], 1) for value in qdq.tensors_to_calibrate(model)}
+    x["mask"] = np.array([0, 0, 0, 0, -np.inf], np.float32)
+
+    def scales(made, chosen):
+        qdq.Quantiser(made, seen, qdq.Recipe("scores", scores=True), qdq.FORMS["openvino"], {}).apply(chosen)
+        return {n.inputs[0].name: nodes.constant(n.inputs[1]) for n in made.graph if n.op_type == "QuantizeLinear"}
+
+    assert scales(model.clone(), {"mixing"}) == {}
+    found = scales(made := model.clone(), {"scores", "mixing"})
+    assert {name: round(np.abs(x[name]).max() / scale) for name, scale in found.items()} == {"q": 127, "k": 63}
+    rounded = x | {name: np.round(x[name] / scale) * scale for name, scale in found.items()}
+    np.testing.assert_allclose(run(made, x)[0], run(model, rounded)[0], atol=1e-5)

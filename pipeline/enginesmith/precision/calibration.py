@@ -37,6 +37,19 @@ def weighted_layers(model: ir.Model) -> list[ir.Node]:
     ]
 
 
+def score_products(model: ir.Model) -> list[ir.Node]:
+    """Attention's products of queries and keys: two activations, with at most scales and masks before a softmax."""
+    live, found = layers.from_data(model), []
+    for node in model.graph:
+        if node.op_type == "MatMul" and all(v in live and nodes.is_tensor(v, ir.DataType.FLOAT) for v in node.inputs):
+            scores = node.outputs[0]
+            while step := nodes.only_consumer(scores, "Add", "Mul", "Div", "Where"):
+                scores = step.outputs[0]
+            if nodes.only_consumer(scores, "Softmax"):
+                found.append(node)
+    return found
+
+
 def multiply_adds(model: ir.Model, bundle: Bundle) -> dict[str, int]:
     """For each product in the graph, attention's included, on one batch."""
     products = [node for node in model.graph if node.op_type in (*PRODUCTS, "LSTM", "GRU", "RNN")]

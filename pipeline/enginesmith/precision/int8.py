@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ from enginesmith.records import Reduced
 LEAST_SHARE = 0.1  # of multiply-adds; with less, the engine is not called INT8
 ERROR_PER_DROP = 10  # on ImageNet classifiers, a relative L2 error of 0.1 costs under one point of top-1
 _ROOM_TO_SPARE = 0.3  # of the aim
+_WORTH_INTEGER_SCORES = 1.05  # times the error without them
 _RANKING_SAMPLES = 8
 
 
@@ -35,6 +36,11 @@ class Attempt:
     kept: set[str]
     error: float
     share: float
+
+    @property
+    def weighed_error(self) -> float:
+        faster = isinstance(self.recipe, qdq.Recipe) and self.recipe.scores
+        return self.error / _WORTH_INTEGER_SCORES if faster else self.error
 
 
 class Search:
@@ -85,7 +91,12 @@ class Search:
         """Within the aim, the least work left in float and then the least error. Short of it, the least error."""
         return min(
             self.attempts,
-            key=lambda one: (one.share < LEAST_SHARE, max(one.error, self.aim), self.share(one.kept), one.error),
+            key=lambda one: (
+                one.share < LEAST_SHARE,
+                max(one.error, self.aim),
+                self.share(one.kept),
+                one.weighed_error,
+            ),
         )
 
     @property
@@ -105,6 +116,12 @@ class Search:
             self._best = made
         return self.attempts[-1].error
 
+    def _try_scores(self) -> None:
+        best = self.best
+        within = best.error <= self.aim and not self.clock.spent()
+        if within and isinstance(best.recipe, qdq.Recipe) and set(self.own.scores) - self.pinned:
+            self.attempt(replace(best.recipe, name=f"{best.recipe.name}, INT8 scores", scores=True), best.kept)
+
     def run(self, folder: Path) -> Reduced:
         # Better calibration costs no speed, so every recipe gets its turn. Stand-ins are not worth that.
         real = not (self.bundle.exported.stand_ins or self.bundle.prepared.stand_ins)
@@ -122,6 +139,7 @@ class Search:
             prefixes = [list(itertools.chain(*self.ranked[:count])) for count in range(len(self.ranked) + 1)]
             most = sum(self.share(set(self.layers) - set(kept)) >= LEAST_SHARE for kept in prefixes[1:])
             search.fewest(most, lambda count: self.attempt(recipe, prefixes[count]) <= self.aim, self.clock)
+        self._try_scores()
         best, made, result.recipe = self.best, self._best, self.best.recipe.name
         if best.share < LEAST_SHARE:
             raise EnginesmithError(

@@ -32,6 +32,7 @@ class Qdq:
         self.graph, self.model, self.target, self.statistics = graph, model, target, statistics
         self.form = qdq.form_for(target)
         self.layers = [node.name for node in calibration.weighted_layers(model)]
+        self.scores = [node.name for node in calibration.score_products(model)] if self.form.integer_scores else []
         self.in_half: Collection[str] = ()
         self._memory: dict[Any, Any] = {}
 
@@ -42,7 +43,7 @@ class Qdq:
     def make(self, recipe: qdq.Recipe, kept: Collection[str]) -> ir.Model:
         model, statistics = self._equalised if recipe.smoothing else (self.model, self.statistics)
         quantiser = qdq.Quantiser(copy := model.clone(), statistics, recipe, self.form, self._memory)
-        quantiser.apply(set(self.layers) - set(kept))
+        quantiser.apply({*self.layers, *self.scores} - set(kept))
         if self.in_half:
             halves = set(self.in_half) | {new for new, layer in quantiser.followers.items() if layer in self.in_half}
             half.convert(copy, halves & {node.name for node in copy.graph if node.op_type != "Constant"})

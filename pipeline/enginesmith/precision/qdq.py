@@ -14,7 +14,7 @@ from enginesmith.config.targets import Target
 from enginesmith.graphs import nodes, tidying
 from enginesmith.graphs.builder import Builder
 from enginesmith.precision import weights
-from enginesmith.precision.calibration import Statistics, weighted_layers
+from enginesmith.precision.calibration import Statistics, score_products, weighted_layers
 from enginesmith.support.quantisation import output_axis
 
 
@@ -32,6 +32,8 @@ class Form:
     """For a runtime that fuses pairs only where they stand: one before a MaxPool, and no zero point on a lone skip."""
     signed_rows: bool = False
     """No zero point on a linear layer's input that lies about zero. OpenVINO gains by it only without VNNI."""
+    integer_scores: bool = False
+    """Attention's product of queries and keys is faster in INT8. For OpenVINO that takes VNNI."""
 
 
 FORMS = {
@@ -43,8 +45,10 @@ FORMS = {
 
 
 def form_for(target: Target) -> Form:
-    plain_cpu = (target.backend, target.device_kind) == ("openvino", "cpu") and not host.has_int8_instructions()
-    return replace(FORMS[target.backend], signed_rows=plain_cpu)
+    if (target.backend, target.device_kind) != ("openvino", "cpu"):
+        return FORMS[target.backend]
+    vnni = host.has_int8_instructions()
+    return replace(FORMS[target.backend], signed_rows=not vnni, integer_scores=vnni)
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,8 @@ class Recipe:
     """Choose ranges by mean squared error."""
     correction: bool = False
     """Round weights so that their errors cancel, and take what is left of their mean out of the bias."""
+    scores: bool = False
+    """Quantise attention's queries and keys too."""
 
 
 def _activated(value: ir.Value) -> ir.Value:
@@ -79,7 +85,8 @@ def tensors_to_calibrate(model: ir.Model) -> list[ir.Value]:
     convolutions = [node for node in weighted_layers(model) if node.op_type == "Conv"]
     residuals = list(_residuals(convolutions))
     results = [_activated(node.outputs[0]) for node in (*convolutions, *(add for add, _ in residuals))]
-    return [*(add.inputs[other] for add, other in residuals), *results]
+    attention = [value for node in score_products(model) for value in node.inputs]
+    return [*(add.inputs[other] for add, other in residuals), *results, *attention]
 
 
 class Quantiser:
@@ -106,6 +113,8 @@ class Quantiser:
                 for reader, index in () if result.is_graph_output() else result.uses():
                     if reader.graph is self.model.graph and index not in edges.setdefault(reader, []):
                         edges[reader].append(index)
+        if self.recipe.scores:
+            self._scores(chosen)
         if self.recipe.smoothing:
             self._smooth(products)
         for node in [node for node in self.model.graph if node in edges]:
@@ -120,6 +129,18 @@ class Quantiser:
         if self.form.stationary:
             self._before_pools()
         tidying.sweep(self.model)
+
+    def _scores(self, chosen: Collection[str]) -> None:
+        """Keys stand where weights do in the kernel, so they get the weights' range, which cannot saturate."""
+        for node in score_products(self.model):
+            if node.name in chosen and all(value.name in self.statistics for value in node.inputs):
+                g = Builder(self.model, node)
+                for index, (value, top) in enumerate(zip(node.inputs, (127, self.form.top))):
+                    seen = self.statistics[value.name]
+                    peak = max(-seen.low.min(), seen.high.max())
+                    grid = g.constant(self._scale(peak / top)), g.constant(np.zeros((), np.int8))
+                    node.replace_input_with(index, g.DequantizeLinear(g.QuantizeLinear(value, *grid), *grid))
+                self.model.graph.insert_before(node, g.nodes)
 
     def _before_pools(self) -> None:
         """Rounding keeps order, so the pair that follows a MaxPool changes nothing by standing before it too."""
