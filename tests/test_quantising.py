@@ -17,6 +17,13 @@ def statistics(batches, axis=-1):
     return found
 
 
+def quantise(model, seen, chosen, form=qdq.FORMS["openvino"], scores=False):
+    """Changes `model`, and gives its scales and its zero points, by the tensor that they round."""
+    qdq.Quantiser(model, seen, qdq.Recipe("min-max", scores=scores), form, {}).apply(chosen)
+    pairs = [node for node in model.graph if node.op_type == "QuantizeLinear"]
+    return [{node.inputs[0].name: nodes.constant(node.inputs[index]) for node in pairs} for index in (1, 2)]
+
+
 def test_rows_are_drawn_evenly_in_flat_memory_and_survive_the_cache(tmp_path):
     seen = statistics(np.full((700, 2), float(index)) for index in range(40))
     assert seen.rows.shape == (calibration.KEPT_ROWS, 2) and seen.rows.mean() == pytest.approx(19.5, abs=1)
@@ -72,9 +79,7 @@ def test_a_pair_before_a_pool_changes_no_value_and_only_lone_skips_lose_their_ze
     rng = np.random.default_rng(0)
     seen = {name: statistics(rng.uniform(-2, 9, (4, 50, 2))) for name in ("pooled", "skip")}
     x, made = {"x": rng.uniform(-4, 12, (3, 2, 4, 4)).astype(np.float32)}, model.clone()
-    quantiser = qdq.Quantiser(made, seen, qdq.Recipe("min-max"), qdq.FORMS["openvino"], {})
-    quantiser.apply({"side", "main"})
-    zeros = {n.inputs[0].name: nodes.constant(n.inputs[2]) for n in made.graph if n.op_type == "QuantizeLinear"}
+    _, zeros = quantise(made, seen, {"side", "main"})
     assert zeros["x"] == zeros["pooled"] > 0 and (zeros["skip"], zeros["skip"].dtype) == (0, np.int8)
     (early,) = run(made.clone(), x)
     next(node for node in made.graph if node.op_type == "MaxPool").replace_input_with(0, made.graph.inputs[0])
@@ -92,9 +97,8 @@ def test_openvino_drops_the_zero_point_of_centred_rows_only_without_vnni(monkeyp
     (exact,) = run(model.clone(), x)
     seen = {"x": statistics([x["x"]]), "lopsided": statistics([np.array([[-0.17, -0.17], [12, 8]])])}
     form = qdq.form_for(Target.model_validate({"backend": "openvino"}))
-    qdq.Quantiser(model, seen, qdq.Recipe("min-max"), form, {}).apply({"first", "second"})
-    zeros = {n.inputs[0].name: nodes.constant(n.inputs[2]).dtype for n in model.graph if n.op_type == "QuantizeLinear"}
-    assert zeros == {"x": centred_type, "lopsided": np.uint8}
+    _, zeros = quantise(model, seen, {"first", "second"}, form)
+    assert {name: zero.dtype for name, zero in zeros.items()} == {"x": centred_type, "lopsided": np.uint8}
     assert np.linalg.norm(run(model, x)[0] - exact) < 0.03 * np.linalg.norm(exact)
 
 
@@ -113,13 +117,8 @@ def test_only_products_that_feed_a_softmax_are_scores_and_their_keys_cannot_satu
     x = {name: rng.normal(size=shape).astype(np.float32) for name, shape in shapes.items()}
     seen = {value.name: statistics([x[value.name]], 1) for value in qdq.tensors_to_calibrate(model)}
     x["mask"] = np.array([0, 0, 0, 0, -np.inf], np.float32)
-
-    def scales(made, chosen):
-        qdq.Quantiser(made, seen, qdq.Recipe("scores", scores=True), qdq.FORMS["openvino"], {}).apply(chosen)
-        return {n.inputs[0].name: nodes.constant(n.inputs[1]) for n in made.graph if n.op_type == "QuantizeLinear"}
-
-    assert scales(model.clone(), {"mixing"}) == {}
-    found = scales(made := model.clone(), {"scores", "mixing"})
+    assert quantise(model.clone(), seen, {"mixing"}, scores=True) == [{}, {}]
+    found, _ = quantise(made := model.clone(), seen, {"scores", "mixing"}, scores=True)
     assert {name: round(np.abs(x[name]).max() / scale) for name, scale in found.items()} == {"q": 127, "k": 63}
     rounded = x | {name: np.round(x[name] / scale) * scale for name, scale in found.items()}
     np.testing.assert_allclose(run(made, x)[0], run(model, rounded)[0], atol=1e-5)

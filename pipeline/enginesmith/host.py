@@ -28,7 +28,7 @@ def cpu() -> dict[str, Any]:
     info = Path("/proc/cpuinfo")
     fields = dict(re.findall(r"^(.+?)\s*: (.*)$", info.read_text(), re.MULTILINE)) if info.exists() else {}
     flags = (fields.get("flags") or fields.get("Features", "")).split()
-    if os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper() == "AVX2":  # OpenVINO's kernels then use nothing newer
+    if os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper() == "AVX2":  # caps OpenVINO's products and convolutions
         flags = [flag for flag in flags if flag == "avx2"]
     name = fields.get("model name") or platform.machine()
     return {"name": name, "cores": cores(), "features": [flag for flag in _FEATURES if flag in flags]}

@@ -131,14 +131,13 @@ class Quantiser:
         tidying.sweep(self.model)
 
     def _scores(self, chosen: Collection[str]) -> None:
-        """Keys stand where weights do in the kernel, so they get the weights' range, which cannot saturate."""
+        """Keys stand where weights do in the kernel, so their calibrated range maps to the weights' `top`."""
         for node in score_products(self.model):
             if node.name in chosen and all(value.name in self.statistics for value in node.inputs):
                 g = Builder(self.model, node)
                 for index, (value, top) in enumerate(zip(node.inputs, (127, self.form.top))):
                     seen = self.statistics[value.name]
-                    peak = max(-seen.low.min(), seen.high.max())
-                    grid = g.constant(self._scale(peak / top)), g.constant(np.zeros((), np.int8))
+                    grid = [g.constant(one) for one in self._grid(seen.low.min(), seen.high.max(), True, top)]
                     node.replace_input_with(index, g.DequantizeLinear(g.QuantizeLinear(value, *grid), *grid))
                 self.model.graph.insert_before(node, g.nodes)
 
@@ -219,9 +218,9 @@ class Quantiser:
         centred = min(-low, high) > max(-low, high) / 4  # so that it costs under 0.7 bits
         return self.symmetric or (self.form.stationary and lone_skip) or (self.form.signed_rows and linear and centred)
 
-    def _grid(self, low: float, high: float, symmetric: bool) -> tuple[np.ndarray, np.ndarray]:
+    def _grid(self, low: float, high: float, symmetric: bool, top: int = 127) -> tuple[np.ndarray, np.ndarray]:
         if symmetric:
-            return self._scale(max(-low, high) / 127), np.zeros((), np.int8)
+            return self._scale(max(-low, high) / top), np.zeros((), np.int8)
         scale = self._scale((high - low) / 255)
         return scale, np.asarray(np.clip(np.round(-low / scale), 0, 255), np.uint8)
 
