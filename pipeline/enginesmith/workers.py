@@ -114,6 +114,8 @@ def forked(function: Callable[[], T]) -> T:
     """Call a function in a copy of this process, so that neither a crash nor a change reaches the original."""
     ours, theirs = Pipe()
     parent = os.getpid()
+    if gc.isenabled():
+        gc.collect()  # or the child would, and a runtime's destructor there waits for threads that were not copied
     sys.stdout.flush()
     if (child := os.fork()) == 0:
         _work(theirs, parent, function)
