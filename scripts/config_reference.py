@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from enginesmith.config.fields import Section
 from enginesmith.config.schema import Config
-from enginesmith.config.targets import OPTIONS
+from enginesmith.core.fields import Section
+from enginesmith.core.targets import OPTIONS
 from enginesmith.nightly.plan import Plan
 
 DOCS = Path(__file__).parent.parent / "docs"

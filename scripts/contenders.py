@@ -17,15 +17,15 @@ from typing import Any
 import numpy as np
 import reviews
 import torch
-from enginesmith.bundle import Bundle
 from enginesmith.cli.console import LiveProgress
 from enginesmith.config.reading import Document
 from enginesmith.config.schema import Config
-from enginesmith.data.samples import Arrays, corner, generate
-from enginesmith.records import TargetReport
-from enginesmith.sources.subject import Subject
+from enginesmith.core.records import TargetReport
+from enginesmith.core.samples import Arrays, corner, generate
+from enginesmith.frontend.sources.subject import Subject
+from enginesmith.jobs.run import started
+from enginesmith.measure.bundle import Bundle
 from enginesmith.stages import deploy
-from enginesmith.stages.run import started
 
 MODELS: dict[str, dict[str, Any]] = {
     "volo": {"source": "timm:volo_d1_224", "pretrained": False},

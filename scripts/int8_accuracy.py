@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 from contenders import Contenders, arguments
 from enginesmith import backends
-from enginesmith.config.targets import Target
-from enginesmith.graphs import files
+from enginesmith.compiler.graphs import files
+from enginesmith.compiler.precision import simulation
+from enginesmith.core.targets import Target
 from enginesmith.measure import racing
-from enginesmith.precision import simulation
 
 COLUMNS = ("model", "engine", "top-1", "agrees", "error", "INT8 share", "over FP32", "seconds")
 

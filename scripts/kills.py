@@ -21,8 +21,8 @@ import enginesmith
 import numpy as np
 import onnx_ir as ir
 import psutil
-from enginesmith import folders
-from enginesmith.engine import check_files, read_report
+from enginesmith.core import folders
+from enginesmith.runtime.engine import check_files, read_report
 from watching import ENGINESMITH, with_cache
 
 WIDTH = 1024  # large enough that writing the folder takes a while

@@ -13,12 +13,12 @@ from pathlib import Path
 
 import operator_table
 from enginesmith import backends
-from enginesmith.config.targets import Target
-from enginesmith.graphs import nodes
-from enginesmith.support import matrix
-from enginesmith.support.checker import Checker
-from enginesmith.support.matrix import ANY_OP, Entry, Matrix, Status
-from enginesmith.support.trial import attempt
+from enginesmith.compiler.graphs import nodes
+from enginesmith.compiler.support import matrix
+from enginesmith.compiler.support.checker import Checker
+from enginesmith.compiler.support.matrix import ANY_OP, Entry, Matrix, Status
+from enginesmith.compiler.support.trial import attempt
+from enginesmith.core.targets import Target
 from operator_cases import Case, probes, retyped, standard_cases
 
 MEASURABLE = ("onnxruntime", "openvino", "tensorrt-rtx")

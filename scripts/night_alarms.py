@@ -16,10 +16,10 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from enginesmith.jobs.run import Progress
+from enginesmith.jobs.workers import Pool
 from enginesmith.nightly.history import Result
 from enginesmith.nightly.night import run_night
-from enginesmith.stages.run import Progress
-from enginesmith.workers import Pool
 
 CONFIG = """
 model: {source: "timm:resnet18.a1_in1k"}

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx_ir as ir
-from enginesmith import workers
-from enginesmith.backends import onnxruntime
-from enginesmith.data.samples import Arrays
-from enginesmith.graphs import files, nodes, tidying
-from enginesmith.support.traits import traits
+from enginesmith.backends.onnxruntime import driver as onnxruntime
+from enginesmith.compiler.graphs import files, nodes, tidying
+from enginesmith.compiler.support.traits import traits
+from enginesmith.core.samples import Arrays
+from enginesmith.jobs import workers
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from enginesmith.backends import MODULES
-from enginesmith.support import matrix
+from enginesmith.compiler.support import matrix
 
 PAGE = Path(__file__).parent.parent / "docs/operator-matrix.md"
 HEAD = """\

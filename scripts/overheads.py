@@ -17,13 +17,13 @@ from typing import Any
 
 import enginesmith
 import numpy as np
-from enginesmith import host
 from enginesmith.config.reading import read_config
 from enginesmith.config.schema import Benchmark
-from enginesmith.engine import read_report
+from enginesmith.core import host
+from enginesmith.jobs.run import Progress, started
 from enginesmith.measure import racing, timing
+from enginesmith.runtime.engine import read_report
 from enginesmith.stages.bench import bench_file
-from enginesmith.stages.run import Progress, started
 
 
 def benchmark_app(folder: Path, seconds: float) -> None:
@@ -65,7 +65,7 @@ def load(folder: Path, seconds: float) -> None:
 
 def torchscript(config: Path, seconds: float) -> None:
     import torch
-    from enginesmith.sources.subject import Subject
+    from enginesmith.frontend.sources.subject import Subject
 
     names = ["openvino-fp32", "onnxruntime-fp32"]
     report = enginesmith.deploy(config, overrides=["benchmark=false"], only=names)

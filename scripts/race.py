@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 import torch
 from contenders import MODELS, Contenders, arguments
-from enginesmith import host
-from enginesmith.data.samples import Arrays
+from enginesmith.core import host
+from enginesmith.core.samples import Arrays
 from enginesmith.measure import racing
 from int8_accuracy import opened
 

@@ -22,10 +22,10 @@ from typing import Any
 
 import enginesmith
 import numpy as np
-from enginesmith import workers
-from enginesmith.backends import onnxruntime
+from enginesmith.backends.onnxruntime import driver as onnxruntime
 from enginesmith.config.schema import Config
-from enginesmith.data.samples import generate
+from enginesmith.core.samples import generate
+from enginesmith.jobs import workers
 from enginesmith.measure.parity import largest_error
 from enginesmith.stages import deploy
 
@@ -66,8 +66,8 @@ def smallest(members: list[str]) -> str:
 
 def settings_for(source: str, max_side: int | None) -> dict[str, Any]:
     """The model's own input size, or `max_side` where that is smaller and the model runs at it."""
-    from enginesmith.sources.on_cpu import OnCpu
-    from enginesmith.sources.subject import load_source
+    from enginesmith.frontend.sources.on_cpu import OnCpu
+    from enginesmith.frontend.sources.subject import load_source
 
     own: dict[str, Any] = {"model": {"source": source, "pretrained": False}, "dims": {"batch": {"min": 1, "max": 3}}}
     if max_side is None:
@@ -89,8 +89,8 @@ def settings_for(source: str, max_side: int | None) -> dict[str, Any]:
 
 def recheck(config: Config, out: Path) -> dict[str, float]:
     """Each engine against a new copy of the model, on an input that the deploy never saw."""
-    from enginesmith.engine import read_report
-    from enginesmith.sources.subject import Subject
+    from enginesmith.frontend.sources.subject import Subject
+    from enginesmith.runtime.engine import read_report
 
     report, subject, errors = read_report(out), Subject(config), {}
     inputs = generate(report.signature, {"batch": 2}, np.random.default_rng(99))
@@ -110,7 +110,7 @@ def recheck(config: Config, out: Path) -> dict[str, float]:
 
 def matrix_misses(out: Path, found: list[Any]) -> list[str]:
     """Gaps that the deploy met, with trials on, and that the matrix alone does not name."""
-    from enginesmith.config.targets import Target
+    from enginesmith.core.targets import Target
     from enginesmith.stages import lowering
 
     subjects = [(Target.model_validate({"backend": backend}), None) for backend in BACKENDS]

@@ -17,9 +17,9 @@ from typing import Any
 import enginesmith
 import timm
 import torch
-from enginesmith.engine import read_report
-from enginesmith.graphs import files
-from enginesmith.precision.simulation import open_model
+from enginesmith.compiler.graphs import files
+from enginesmith.compiler.precision.simulation import open_model
+from enginesmith.runtime.engine import read_report
 from PIL import Image
 
 

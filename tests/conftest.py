@@ -21,7 +21,7 @@ def private_cache(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def pool():
-    from enginesmith.workers import Pool
+    from enginesmith.jobs.workers import Pool
 
     with Pool() as shared:
         yield shared
@@ -67,8 +67,8 @@ class Project:
 
     def deploy(self, *args, only=(), force=False, **keys):
         from enginesmith.config.reading import read_config
+        from enginesmith.jobs.run import Progress
         from enginesmith.stages.deploy import deploy
-        from enginesmith.stages.run import Progress
 
         progress, self.steps = Progress(), {}
         progress.finish = lambda step, seconds, note, failed: self.steps.update({step: note})
@@ -92,9 +92,9 @@ class Project:
     def assert_faithful(self, report, tolerance=1e-4, **call_args):
         """Every engine, or the graph of one that cannot run here, matches PyTorch on inputs that no stage saw."""
         import numpy as np
-        from enginesmith.data.samples import generate
-        from enginesmith.graphs import files
-        from enginesmith.precision.simulation import open_model
+        from enginesmith.compiler.graphs import files
+        from enginesmith.compiler.precision.simulation import open_model
+        from enginesmith.core.samples import generate
 
         assert report.status == "passed", (
             "\n".join(f"{t.name}: {t.reason}" for t in report.targets) + f"\n{report.reason}"

@@ -7,7 +7,7 @@ import enginesmith
 import numpy as np
 import pytest
 import torch
-from enginesmith.errors import ConfigError
+from enginesmith.core.errors import ConfigError
 
 NOTEBOOK = """
     import enginesmith, numpy as np, torch

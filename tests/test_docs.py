@@ -10,7 +10,8 @@ import yaml
 from enginesmith.config.reading import Document
 from enginesmith.config.schema import Config
 from enginesmith.rewrites import Rewrite
-from test_output_folder import save_scaler
+
+from tests.stages.test_output_folder import save_scaler
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

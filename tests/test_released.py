@@ -4,7 +4,8 @@ import tarfile
 from pathlib import Path
 
 import pytest
-from test_output_folder import factor_of
+
+from tests.stages.test_output_folder import factor_of
 
 
 @pytest.mark.parametrize("archive", sorted(Path(__file__).with_name("released").glob("*.tar.gz")), ids=lambda a: a.name)

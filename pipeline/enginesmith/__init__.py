@@ -20,10 +20,11 @@ os.environ.update(
 
 if TYPE_CHECKING:
     from enginesmith.api import deploy
-    from enginesmith.engine import Engine, load
-    from enginesmith.errors import ConfigError, EnginesmithError
+    from enginesmith.core.errors import ConfigError, EnginesmithError
+    from enginesmith.runtime.engine import Engine, load
 
-_HOMES = {"deploy": "api", "load": "engine", "Engine": "engine", "ConfigError": "errors", "EnginesmithError": "errors"}
+_HOMES = {"deploy": "api", "load": "runtime.engine", "Engine": "runtime.engine"}
+_HOMES |= dict.fromkeys(("ConfigError", "EnginesmithError"), "core.errors")
 
 
 def __getattr__(name: str) -> Any:

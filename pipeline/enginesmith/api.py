@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from enginesmith.config.reading import Document, read_config
 from enginesmith.config.schema import Config
-from enginesmith.errors import ConfigError, EnginesmithError
-from enginesmith.records import Report
+from enginesmith.core.errors import ConfigError, EnginesmithError
+from enginesmith.core.records import Report
 from enginesmith.stages import deploy as stages
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ def deploy(
         raise ConfigError("deploy: the second argument is the output folder; pass examples as example_inputs=")
     with tempfile.TemporaryDirectory(prefix="enginesmith-") as scratch:
         if hasattr(config, "state_dict"):
-            config = importlib.import_module("enginesmith.sources.live").settings(
+            config = importlib.import_module("enginesmith.frontend.sources.live").settings(
                 config, example_inputs, keys, Path(scratch)
             )
         elif keys or example_inputs is not None:

@@ -7,10 +7,10 @@ import importlib.metadata
 from pathlib import Path
 from typing import Any, Protocol, Self, cast
 
-from enginesmith import host
-from enginesmith.config.targets import Target
-from enginesmith.data.samples import Arrays
-from enginesmith.records import Built, Capability, Signature
+from enginesmith.core import host
+from enginesmith.core.records import Built, Capability, Signature
+from enginesmith.core.samples import Arrays
+from enginesmith.core.targets import Target
 
 MODULES = {"onnxruntime": "onnxruntime", "openvino": "openvino", "tensorrt": "tensorrt", "tensorrt-rtx": "tensorrt"}
 DISTRIBUTIONS = {
@@ -63,7 +63,7 @@ class Backend(Protocol):
 
 
 def backend(name: str) -> Backend:
-    return cast(Backend, importlib.import_module(f"enginesmith.backends.{MODULES[name]}"))
+    return cast(Backend, importlib.import_module(f"enginesmith.backends.{MODULES[name]}.driver"))
 
 
 def installed(name: str) -> dict[str, str]:

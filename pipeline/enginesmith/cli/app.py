@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 import enginesmith
-from enginesmith.errors import EnginesmithError, brief
+from enginesmith.core.errors import EnginesmithError, brief
 
 app = typer.Typer(
     no_args_is_help=True,

@@ -8,11 +8,11 @@ from typing import Any
 from enginesmith.cli import console
 from enginesmith.config.reading import Document
 from enginesmith.config.schema import Benchmark
-from enginesmith.engine import host_reports, read_report
-from enginesmith.records import Report
+from enginesmith.core.records import Report
+from enginesmith.jobs.run import started
 from enginesmith.report import tables
+from enginesmith.runtime.engine import host_reports, read_report
 from enginesmith.stages import bench, output
-from enginesmith.stages.run import started
 
 
 def options_for(path: Path, given: dict[str, Any]) -> Benchmark:

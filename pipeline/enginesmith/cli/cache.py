@@ -7,9 +7,9 @@ import datetime
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from enginesmith.cli import console
-from enginesmith.errors import ConfigError
+from enginesmith.core.errors import ConfigError
+from enginesmith.jobs.cache import Cache
 from enginesmith.report.rows import size
-from enginesmith.stages.cache import Cache
 
 DEFAULT_DAYS = 14
 

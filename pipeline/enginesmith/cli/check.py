@@ -7,13 +7,13 @@ import json
 from pathlib import Path
 
 from enginesmith import backends
-from enginesmith.bundle import GRAPH
 from enginesmith.cli import console
 from enginesmith.config.reading import read_config
-from enginesmith.config.targets import Target
-from enginesmith.errors import ConfigError, suggest
-from enginesmith.records import Finding
-from enginesmith.stages.run import started
+from enginesmith.core.errors import ConfigError, suggest
+from enginesmith.core.records import Finding
+from enginesmith.core.storage import GRAPH
+from enginesmith.core.targets import Target
+from enginesmith.jobs.run import started
 
 
 def _named(spec: str, configured: list[Target]) -> tuple[Target, str | None]:

@@ -12,10 +12,10 @@ from rich.status import Status
 from rich.table import Table
 from rich.text import Text
 
-from enginesmith.errors import listing
-from enginesmith.records import Finding, Report
+from enginesmith.core.errors import listing
+from enginesmith.core.records import Finding, Report
+from enginesmith.jobs.run import Progress
 from enginesmith.report import rows, secrets
-from enginesmith.stages.run import Progress
 
 _COLOURS = {
     "verified": "green",

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from enginesmith import backends, host, storage
+from enginesmith import backends
 from enginesmith.cli import console
-from enginesmith.config.targets import Target
-from enginesmith.errors import EnginesmithError
+from enginesmith.core import host, storage
+from enginesmith.core.errors import EnginesmithError
+from enginesmith.core.targets import Target
+from enginesmith.jobs.run import Progress, started
 from enginesmith.stages import engines
-from enginesmith.stages.run import Progress, started
 
 _TARGETS = [("onnxruntime", "cpu"), ("openvino", "cpu"), ("openvino", "gpu"), ("openvino", "npu")]
 _TARGETS += [(backend, "cuda") for backend in ("onnxruntime", "tensorrt", "tensorrt-rtx")]

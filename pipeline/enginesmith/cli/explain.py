@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from enginesmith import host
 from enginesmith.cli import console
-from enginesmith.engine import host_reports, read_report
-from enginesmith.errors import ConfigError, EnginesmithError, location, suggest
-from enginesmith.records import Explanation
+from enginesmith.core import host
+from enginesmith.core.errors import ConfigError, EnginesmithError, location, suggest
+from enginesmith.core.records import Explanation
+from enginesmith.jobs.run import started
+from enginesmith.runtime.engine import host_reports, read_report
 from enginesmith.stages.bench import stored_bundle
-from enginesmith.stages.run import started
 
 
 def run(folder: Path, name: str | None, most: int) -> int:

@@ -13,9 +13,9 @@ import yaml
 from enginesmith.cli import console
 from enginesmith.config.reading import Document
 from enginesmith.config.schema import HUBS, Config
-from enginesmith.errors import ConfigError, listing
-from enginesmith.sources.description import Description
-from enginesmith.stages.run import started
+from enginesmith.core.errors import ConfigError, listing
+from enginesmith.frontend.description import Description
+from enginesmith.jobs.run import started
 
 _SHOWN = (
     "input_size",
@@ -88,7 +88,7 @@ def run(source: str, out: Path | None, verbose: bool) -> None:
     if out.exists():
         raise ConfigError(f"{out} exists already; choose another name with --out")
     with started(console.LiveProgress(verbose), stem) as work, work.step("reading the model"):
-        found: Description = work.call("sources.description:describe", config)
+        found: Description = work.call("frontend.description:describe", config)
     located = os.path.relpath(where, out.absolute().parent) if os.path.isabs(where) else where
     text, to_fill = render(f"{located}:{name}" if name else located, found)
     out.parent.mkdir(parents=True, exist_ok=True)

@@ -7,7 +7,7 @@ import itertools
 from pathlib import Path
 
 from enginesmith.cli import console
-from enginesmith.errors import ConfigError, listing
+from enginesmith.core.errors import ConfigError, listing
 from enginesmith.nightly import summaries
 from enginesmith.nightly.history import History, Result, differences
 from enginesmith.nightly.night import read_plan, run_night

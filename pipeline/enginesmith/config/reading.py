@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import ValidationError
 
-from enginesmith.config.fields import Section
 from enginesmith.config.schema import Config
-from enginesmith.errors import ConfigError
+from enginesmith.core.errors import ConfigError
+from enginesmith.core.fields import Section
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32

@@ -18,7 +18,8 @@ from pydantic import (
     model_validator,
 )
 
-from enginesmith.config.fields import (
+from enginesmith.core.errors import suggest
+from enginesmith.core.fields import (
     Code,
     DType,
     Existing,
@@ -33,8 +34,7 @@ from enginesmith.config.fields import (
     misfit,
     one_of,
 )
-from enginesmith.config.targets import Dim, Target
-from enginesmith.errors import suggest
+from enginesmith.core.targets import Dim, Target
 
 HUBS = ("timm", "torchvision", "hf")
 FILE_KINDS = {".onnx": "onnx", ".pt2": "pt2"} | dict.fromkeys((".pt", ".pth", ".ts", ".jit", ".torchscript"), "script")

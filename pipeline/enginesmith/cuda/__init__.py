@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from enginesmith.cuda.device import Card, CudaError, Device
 
 if TYPE_CHECKING:
-    from enginesmith.config.targets import Target
+    from enginesmith.core.targets import Target
 
 
 def open_device(index: int = 0, binding: str = "cuda-bindings") -> Device:

@@ -9,7 +9,7 @@ from typing import Protocol
 
 import numpy as np
 
-from enginesmith.errors import EnginesmithError
+from enginesmith.core.errors import EnginesmithError
 
 NO_GPU = "needs an NVIDIA GPU and its driver"
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from enginesmith import usercode
 from enginesmith.config.schema import Accuracy
-from enginesmith.data.samples import Arrays, Sample
-from enginesmith.errors import EnginesmithError
-from enginesmith.records import TaskAccuracy
+from enginesmith.core import usercode
+from enginesmith.core.errors import EnginesmithError
+from enginesmith.core.records import TaskAccuracy
+from enginesmith.core.samples import Arrays, Sample
 
 
 def top_1(outputs: Arrays, labels: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from enginesmith.data.samples import Arrays, Sample
+from enginesmith.core.samples import Arrays, Sample
 
 LIMITS = {"fp32": 1e-3, "fp16": 2e-2, "int8": 0.15}
 TIE = 2e-4  # of the top score

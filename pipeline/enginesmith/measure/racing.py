@@ -12,11 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from enginesmith import backends, host
-from enginesmith.config.targets import Target
-from enginesmith.data.samples import SampleSet, corner
+from enginesmith import backends
+from enginesmith.core import host
+from enginesmith.core.records import Signature, Trial, Tuning
+from enginesmith.core.samples import SampleSet, corner
+from enginesmith.core.targets import Target
 from enginesmith.measure import timing
-from enginesmith.records import Signature, Trial, Tuning
 
 LEAST_ROUNDS = 12
 _TURN_SECONDS = 0.04

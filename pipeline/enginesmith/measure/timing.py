@@ -11,13 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from enginesmith import backends, cuda, host, workers
+from enginesmith import backends, cuda
 from enginesmith.config.schema import Benchmark
-from enginesmith.config.targets import Dim, Target
+from enginesmith.core import host
+from enginesmith.core.errors import ConfigError, suggest
+from enginesmith.core.records import Measured, Percentiles, Point, Signature, TensorSpec, Timing
+from enginesmith.core.samples import Arrays, Sample, SampleSet, corner, describe, generate, point_of
+from enginesmith.core.targets import Dim, Target
 from enginesmith.cuda import clocks
-from enginesmith.data.samples import Arrays, Sample, SampleSet, corner, describe, generate, point_of
-from enginesmith.errors import ConfigError, suggest
-from enginesmith.records import Measured, Percentiles, Point, Signature, TensorSpec, Timing
+from enginesmith.jobs import workers
 
 Clock = Callable[[], float]
 Workload = list[tuple[Point, Arrays]]

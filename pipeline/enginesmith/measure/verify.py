@@ -7,14 +7,15 @@ import math
 from collections.abc import Callable
 from pathlib import Path
 
-from enginesmith import backends, workers
-from enginesmith.bundle import Bundle
-from enginesmith.config.targets import Target
-from enginesmith.data.samples import Arrays, Sample, describe, point_of, unique
-from enginesmith.errors import EnginesmithError, brief
+from enginesmith import backends
+from enginesmith.core.errors import EnginesmithError, brief
+from enginesmith.core.records import OutputParity, Parity, Verdict
+from enginesmith.core.samples import Arrays, Sample, describe, point_of, unique
+from enginesmith.core.targets import Target
+from enginesmith.jobs import workers
 from enginesmith.measure.accuracy import Scores
+from enginesmith.measure.bundle import Bundle
 from enginesmith.measure.parity import RelativeL2, largest_error, malformed, untied
-from enginesmith.records import OutputParity, Parity, Verdict
 
 Run = Callable[[Arrays], Arrays]
 

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from enginesmith import host
-from enginesmith.config.targets import Target
+from enginesmith.core import host
+from enginesmith.core.errors import ConfigError, EnginesmithError, brief, listing
+from enginesmith.core.targets import Target
 from enginesmith.cuda import is_of_type
-from enginesmith.errors import ConfigError, EnginesmithError, brief, listing
 from enginesmith.nightly.plan import Ray
 
 _TYPE = "accelerator_type:"  # Ray gives a node this resource for its cards

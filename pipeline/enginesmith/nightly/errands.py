@@ -12,15 +12,16 @@ from pathlib import Path
 from typing import Any
 
 import enginesmith
-from enginesmith import cuda, folders
+from enginesmith import cuda
 from enginesmith.config.schema import Benchmark
-from enginesmith.config.targets import Target
-from enginesmith.engine import read_report
-from enginesmith.errors import EnginesmithError, brief
+from enginesmith.core import folders
+from enginesmith.core.errors import EnginesmithError, brief
+from enginesmith.core.records import Report, TargetReport
+from enginesmith.core.targets import Target
+from enginesmith.jobs.run import Progress, Run, started
 from enginesmith.nightly import gates
-from enginesmith.records import Report, TargetReport
+from enginesmith.runtime.engine import read_report
 from enginesmith.stages import bench
-from enginesmith.stages.run import Progress, Run, started
 
 PLUGINS = "plugins"
 

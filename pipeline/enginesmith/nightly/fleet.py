@@ -6,17 +6,17 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from enginesmith import folders, storage
 from enginesmith.config.schema import Config
-from enginesmith.engine import check_files, read_report
-from enginesmith.errors import EnginesmithError
+from enginesmith.core import folders, storage
+from enginesmith.core.errors import EnginesmithError
+from enginesmith.core.records import Report, TargetReport
+from enginesmith.jobs.run import Run
 from enginesmith.nightly import errands, gates
 from enginesmith.nightly.cluster import Cluster, Job, Place
-from enginesmith.records import Report, TargetReport
+from enginesmith.runtime.engine import check_files, read_report
 from enginesmith.stages import engines
 from enginesmith.stages.deploy import Deploy
 from enginesmith.stages.engines import Outcome
-from enginesmith.stages.run import Run
 
 _OF_THIS_HOST = ("device", "gpu", "optional", "options")
 

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from enginesmith.engine import check_files, read_report
-from enginesmith.errors import EnginesmithError, listing
+from enginesmith.core.errors import EnginesmithError, listing
+from enginesmith.core.records import TargetReport
+from enginesmith.jobs.run import Run
 from enginesmith.measure import racing
 from enginesmith.nightly.history import Result, differences
 from enginesmith.nightly.plan import Gates
-from enginesmith.records import TargetReport
-from enginesmith.stages.run import Run
+from enginesmith.runtime.engine import check_files, read_report
 
 RACES = 3  # a slowdown counts only if every one of them shows it
 # The yardstick is another kind of work than an engine's, so it tracks the machine's drift only roughly.

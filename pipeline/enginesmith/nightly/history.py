@@ -8,8 +8,8 @@ import sqlite3
 from pathlib import Path
 from typing import Any, Literal
 
-from enginesmith.errors import ConfigError, EnginesmithError
-from enginesmith.records import Record
+from enginesmith.core.errors import ConfigError, EnginesmithError
+from enginesmith.core.records import Record
 
 FORMAT = 1
 _SCHEMA = f"""

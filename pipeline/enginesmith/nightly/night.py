@@ -10,21 +10,22 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from enginesmith import storage
 from enginesmith.config.reading import Document, read_config
 from enginesmith.config.schema import Config
-from enginesmith.errors import EnginesmithError
+from enginesmith.core import storage
+from enginesmith.core.errors import EnginesmithError
+from enginesmith.core.records import Report, TargetReport
+from enginesmith.jobs.run import Progress, started
+from enginesmith.jobs.workers import Pool
 from enginesmith.nightly import gates, store, summaries
 from enginesmith.nightly.cluster import Cluster, connected
 from enginesmith.nightly.fleet import FleetDeploy
 from enginesmith.nightly.history import History, Result
 from enginesmith.nightly.plan import Plan
-from enginesmith.records import Report, TargetReport
-from enginesmith.report import ranking, secrets
+from enginesmith.report import secrets
+from enginesmith.runtime import ranking
 from enginesmith.stages import output
 from enginesmith.stages.deploy import Deploy
-from enginesmith.stages.run import Progress, started
-from enginesmith.workers import Pool
 
 
 @dataclass

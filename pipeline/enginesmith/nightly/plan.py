@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationInfo, field_validator
 
-from enginesmith.config.fields import Location, OrOne, Section, misfit
+from enginesmith.core.fields import Location, OrOne, Section, misfit
 
 Share = Annotated[float, Field(ge=0)]
 

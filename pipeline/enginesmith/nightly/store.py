@@ -12,11 +12,11 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from enginesmith import storage
-from enginesmith.engine import check_files
+from enginesmith.core import storage
+from enginesmith.core.records import Report, TargetReport
 from enginesmith.nightly.history import Result
-from enginesmith.records import Report, TargetReport
-from enginesmith.report import ranking
+from enginesmith.runtime import ranking
+from enginesmith.runtime.engine import check_files
 
 
 def engine_hash(report: Report, target: TargetReport) -> str:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from enginesmith.records import Report, Timing
-from enginesmith.report import plots, ranking, rows
+from enginesmith.core.records import Report, Timing
+from enginesmith.report import plots, rows
+from enginesmith.runtime import ranking
 
 
 def fill(template: str, **values: Any) -> str:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from enginesmith.records import Finding, Report, TargetReport
-from enginesmith.report import ranking
+from enginesmith.core.records import Finding, Report, TargetReport
+from enginesmith.runtime import ranking
 
 COLUMNS = ("target", "status", "error", "size", "p50 latency", "speed-up", "best rate")
 NOT_FIT = "not fit to ship"

@@ -8,11 +8,11 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from enginesmith import storage
-from enginesmith.engine import check_files, host_reports, read_report
-from enginesmith.errors import ConfigError, EnginesmithError, suggest
-from enginesmith.records import Report, Signature, Stored, TargetReport, TensorSpec
-from enginesmith.report import ranking
+from enginesmith.core import storage
+from enginesmith.core.errors import ConfigError, EnginesmithError, suggest
+from enginesmith.core.records import Report, Signature, Stored, TargetReport, TensorSpec
+from enginesmith.runtime import ranking
+from enginesmith.runtime.engine import check_files, host_reports, read_report
 
 SERVERS = {"triton": ("onnxruntime", "openvino", "tensorrt"), "ovms": ("openvino",)}
 _PLATFORMS = {

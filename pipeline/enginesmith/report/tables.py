@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from enginesmith.data.samples import describe
-from enginesmith.records import Report
+from enginesmith.core.records import Report
+from enginesmith.core.samples import describe
 
 TIMING_COLUMNS = (
     "host",

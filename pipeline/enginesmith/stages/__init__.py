@@ -1,1 +1,1 @@
-"""The order of work, the cache and the output folder."""
+"""The order of work, and the output folder."""

@@ -9,20 +9,20 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from enginesmith import folders, host, storage
-from enginesmith.bundle import Bundle
 from enginesmith.config.reading import Document
 from enginesmith.config.schema import Accuracy, Benchmark
-from enginesmith.config.targets import Target
-from enginesmith.data.samples import SampleSet
-from enginesmith.engine import check_files, read_report
-from enginesmith.errors import ConfigError, EnginesmithError, suggest
+from enginesmith.core import folders, host, storage
+from enginesmith.core.errors import ConfigError, EnginesmithError, suggest
+from enginesmith.core.records import Report, TargetReport
+from enginesmith.core.samples import SampleSet
+from enginesmith.core.targets import Target
+from enginesmith.jobs.run import Run
+from enginesmith.measure.bundle import Bundle
 from enginesmith.measure.parity import LIMITS
-from enginesmith.records import Report, TargetReport
-from enginesmith.report import ranking
+from enginesmith.runtime import ranking
+from enginesmith.runtime.engine import check_files, read_report
 from enginesmith.stages import engines, output
 from enginesmith.stages.engines import Outcome
-from enginesmith.stages.run import Run
 
 _OF_THE_GRAPH = ("graph", "graph_files", "stand_ins", "passes", "reduction", "parity", "accuracy")
 

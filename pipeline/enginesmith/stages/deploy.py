@@ -10,18 +10,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from enginesmith import backends, host, storage
-from enginesmith.bundle import GRAPH, Bundle
+from enginesmith import backends
 from enginesmith.config.schema import Config
-from enginesmith.config.targets import Target
-from enginesmith.errors import ConfigError, EnginesmithError, listing, suggest
-from enginesmith.records import Exported, Finding, Lowered, Prepared, Record, Reduced, Report, Tuning
-from enginesmith.report import ranking
+from enginesmith.core import host, storage
+from enginesmith.core.errors import ConfigError, EnginesmithError, listing, suggest
+from enginesmith.core.records import Exported, Finding, Lowered, Prepared, Record, Reduced, Report, Tuning
+from enginesmith.core.storage import GRAPH
+from enginesmith.core.targets import Target
+from enginesmith.jobs.cache import Entry
+from enginesmith.jobs.run import FOLDER, Progress, Run, started
+from enginesmith.jobs.workers import Pool
+from enginesmith.measure.bundle import Bundle
+from enginesmith.runtime import ranking
 from enginesmith.stages import engines, output, tuning
-from enginesmith.stages.cache import Entry
 from enginesmith.stages.engines import Outcome
-from enginesmith.stages.run import FOLDER, Progress, Run, started
-from enginesmith.workers import Pool
 
 _MODEL_LIBRARIES = ("torch", "timm", "transformers", "pillow")
 BUNDLED_BYTES = 64 << 20  # of an evaluation set; a larger one stays in the cache
@@ -56,7 +58,7 @@ def export(run: Run, config: Config) -> Entry[Exported]:
         "targets' dims": [target.dims for target in config.targets if target.dims],
         "export options": (config.export, config.accuracy.max_error, config.stand_ins),
     }
-    job = "export.from_onnx:export" if model.kind == "onnx" else "export.job:export"
+    job = "frontend.export.from_onnx:export" if model.kind == "onnx" else "frontend.export.job:export"
 
     def reusable(exported: Exported) -> bool:
         """A hub that was out of reach may answer now."""
@@ -154,7 +156,7 @@ class Deploy:
             if one
         }
         parts["needs"] = any(target.precision == "int8" for target in config.targets)
-        job = ("data.job:prepare", config, exported.result, FOLDER)
+        job = ("frontend.data.job:prepare", config, exported.result, FOLDER)
         data = run.stage("data", parts, Prepared, *job, libraries=_MODEL_LIBRARIES, runs_user_code=True)
         self.bundle = dataclasses.replace(self.bundle, data_folder=data.folder, prepared=data.result)
         self.report.preprocess = data.result.preprocess
@@ -192,7 +194,7 @@ class Deploy:
             }
             parts["form"] = (target.precision, shares or (target.backend, target.device_kind), bundle.prepared.labelled)
             parts.pop("evaluation data", None)
-            job = ("precision.job:reduce", folder / GRAPH, target, bundle, FOLDER, calibrated)
+            job = ("compiler.precision.job:reduce", folder / GRAPH, target, bundle, FOLDER, calibrated)
             reduced = run.stage(
                 f"{target.name}: {target.precision} graph", parts, Reduced, *job, libraries=("openvino", "nncf")
             )
@@ -220,7 +222,7 @@ class Deploy:
             "calibration data": self.digests["calibration data"],
             "dims": bundle.signature.dims,
         }
-        job = ("precision.job:calibrate", lowered.folder / GRAPH, bundle, FOLDER)
+        job = ("compiler.precision.job:calibrate", lowered.folder / GRAPH, bundle, FOLDER)
         return self.run.stage(f"{target.name}: calibrate", parts, Record, *job).folder
 
     def _fastest_form(self, outcome: Outcome, default: Entry[Lowered]) -> Entry[Lowered]:
@@ -256,7 +258,7 @@ class Deploy:
                 try:
                     with self.run.step(f"PyTorch on {device}: benchmark"):
                         job = (
-                            "measure.baseline:benchmark",
+                            "frontend.baseline:benchmark",
                             self.config,
                             self.bundle.signature,
                             self.bundle.folder / "samples",
@@ -275,7 +277,7 @@ class Deploy:
         if target.precision == "int8" and not reduction.most_sensitive:
             with self.run.step(f"{target.name}: rank layers"):
                 graph, calibrated = self._unreduced[target.name]
-                job = ("precision.job:most_sensitive", graph, target, self.bundle.narrowed(target), calibrated)
+                job = ("compiler.precision.job:most_sensitive", graph, target, self.bundle.narrowed(target), calibrated)
                 reduction.most_sensitive = self.run.call(*job)
         best = f". That is the best of {len(reduction.tried)} tried ({reduction.recipe})" if reduction.tried else ""
         worst = (

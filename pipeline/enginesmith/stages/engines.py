@@ -8,15 +8,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from enginesmith import backends, host
-from enginesmith.bundle import Bundle
+from enginesmith import backends
 from enginesmith.config.schema import Benchmark
-from enginesmith.config.targets import Target
-from enginesmith.data.samples import corner, describe
-from enginesmith.errors import EnginesmithError
-from enginesmith.records import Built, Capability, Measured, TargetReport, Tuning, Verdict
+from enginesmith.core import host
+from enginesmith.core.errors import EnginesmithError
+from enginesmith.core.records import Built, Capability, Measured, TargetReport, Tuning, Verdict
+from enginesmith.core.samples import corner, describe
+from enginesmith.core.targets import Target
+from enginesmith.jobs.run import FOLDER, Run
+from enginesmith.measure.bundle import Bundle
 from enginesmith.stages import tuning
-from enginesmith.stages.run import FOLDER, Run
 
 _RUN_TIME_OPTIONS = {"threads", "cuda_graph", "cuda_binding", "inference_precision"}
 
@@ -144,7 +145,7 @@ def prove_graph(
         "graph": list(outcome.report.graph_files.values()),
         "form": (target.precision, target.backend == "openvino"),
     }
-    job = ("precision.simulation:verify_graph", graph)
+    job = ("compiler.precision.simulation:verify_graph", graph)
     _judge(run, outcome, bundle, "compare graph", parts | judging_parts(bundle, digests), job, remeasure)
 
 
@@ -169,7 +170,7 @@ def _build(
             Path(name).name: digest for name, digest in (existing.files if existing else report.graph_files).items()
         }
         if target.backend == "tensorrt-rtx":
-            report.reason = run.call("backends.tensorrt:why_not_here", artifact, target)
+            report.reason = run.call("backends.tensorrt.driver:why_not_here", artifact, target)
     else:
         parts = settings | {"graph": list(report.graph_files.values()), "signature": bundle.signature}
         parts["options"] = target.options.model_dump(exclude=_RUN_TIME_OPTIONS)

@@ -8,14 +8,14 @@ from pathlib import Path
 import onnx_ir as ir
 
 from enginesmith import backends
-from enginesmith.backends import openvino
-from enginesmith.bundle import Bundle
-from enginesmith.data.samples import Arrays, Sample
-from enginesmith.graphs import files, nodes, tidying
+from enginesmith.backends.openvino import driver as openvino
+from enginesmith.compiler.graphs import files, nodes, tidying
+from enginesmith.compiler.precision import layers, simulation
+from enginesmith.compiler.rewrites.driver import make_runnable
+from enginesmith.core.records import Explanation, Layer, TargetReport
+from enginesmith.core.samples import Arrays, Sample
+from enginesmith.measure.bundle import Bundle
 from enginesmith.measure.parity import RelativeL2, largest_error
-from enginesmith.precision import layers, simulation
-from enginesmith.records import Explanation, Layer, TargetReport
-from enginesmith.rewrites.driver import make_runnable
 
 _HALF = "~half"
 

@@ -9,17 +9,21 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from enginesmith import backends, speed, storage, workers
-from enginesmith.backends import tensorrt
-from enginesmith.bundle import GRAPH, Bundle, copy_graph
-from enginesmith.config.targets import Target
-from enginesmith.errors import EnginesmithError, listing
-from enginesmith.export import finishing
-from enginesmith.graphs import files, tidying
-from enginesmith.records import Finding, Lowered
-from enginesmith.rewrites import driver, legacy_files
-from enginesmith.rewrites.rule import Rewrite
-from enginesmith.support.checker import Checker, note_traits
+from enginesmith import backends
+from enginesmith.backends.tensorrt import driver as tensorrt
+from enginesmith.compiler import speed
+from enginesmith.compiler.graphs import files, tidying
+from enginesmith.compiler.rewrites import driver, legacy_files
+from enginesmith.compiler.rewrites.rule import Rewrite
+from enginesmith.compiler.support.checker import Checker, note_traits
+from enginesmith.core import storage
+from enginesmith.core.errors import EnginesmithError, listing
+from enginesmith.core.records import Finding, Lowered
+from enginesmith.core.storage import GRAPH, copy_graph
+from enginesmith.core.targets import Target
+from enginesmith.frontend.export import finishing
+from enginesmith.jobs import workers
+from enginesmith.measure.bundle import Bundle
 
 Choice = bool | list[str]  # the config's `rewrites`
 

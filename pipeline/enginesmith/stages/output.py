@@ -9,11 +9,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from enginesmith import folders
-from enginesmith.errors import ConfigError, EnginesmithError
-from enginesmith.records import Exported, Prepared, Report, Stored
-from enginesmith.report import page, ranking, secrets
-from enginesmith.stages.cache import Cache
+from enginesmith.core import folders
+from enginesmith.core.errors import ConfigError, EnginesmithError
+from enginesmith.core.records import Exported, Prepared, Report, Stored
+from enginesmith.jobs.cache import Cache
+from enginesmith.report import page, secrets
+from enginesmith.runtime import ranking
 
 REPORT, PAGE = "report.json", "report.html"
 FAILED, STAND_INS = "failed", "stand-ins"

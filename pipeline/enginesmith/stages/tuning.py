@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from enginesmith import host
-from enginesmith.bundle import Bundle
-from enginesmith.config.targets import Target
-from enginesmith.records import Trial, Tuning
-from enginesmith.stages.run import Run
+from enginesmith.core import host
+from enginesmith.core.records import Trial, Tuning
+from enginesmith.core.targets import Target
+from enginesmith.jobs.run import Run
+from enginesmith.measure.bundle import Bundle
 
 Contestant = tuple[str, Path, Target]  # a name, a file that the backend opens, and the settings to open it with
 Options = dict[str, Any]

@@ -1,0 +1,166 @@
+"""ONNX Runtime, on the CPU or on CUDA. On the CPU it is also the judge of graphs."""
+
+from __future__ import annotations
+
+import collections
+import json
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from enginesmith import backends, cuda
+from enginesmith.core import host
+from enginesmith.core.errors import EnginesmithError
+from enginesmith.core.records import Built, Capability, Signature
+from enginesmith.core.samples import Arrays
+from enginesmith.core.storage import copy_graph, graph_files
+from enginesmith.core.targets import Target
+
+CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
+_LEVELS = {"disable": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
+_DTYPES = {"float": "float32", "double": "float64"}
+# ONNX Runtime puts shape arithmetic on the CPU on purpose. These operators there mean that the model's work went too.
+_HEAVY = {"Conv", "ConvTranspose", "MatMul", "Gemm", "FusedConv", "FusedMatMul", "LSTM", "GRU", "RNN", "Attention"}
+_HEAVY |= {"QLinearConv", "QLinearMatMul", "MatMulInteger", "MatMulIntegerToFloat", "QGemm"}
+
+
+def probe(target: Target) -> Capability:
+    wheels = backends.installed("onnxruntime")
+    if not wheels:
+        return backends.missing("onnxruntime")
+    version = backends.version("onnxruntime")
+    if target.device_kind == "cpu":
+        return Capability(version=version, build=True, run=True)
+    card = cuda.find_card(target)
+    if isinstance(card, str):
+        return Capability(version=version, reason=card)
+    if list(wheels) != ["onnxruntime-gpu"]:
+        fix = "pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu"
+        return Capability(version=version, reason=f"needs onnxruntime-gpu with no onnxruntime wheel beside it: {fix}")
+    return Capability(version=version, build=True, run=True, hardware=card.kind)
+
+
+def build(graph: Path, folder: Path, target: Target, signature: Signature) -> Built:
+    """The portable graph is the artifact: ONNX Runtime's optimised form is tied to one processor."""
+    copy_graph(graph, folder)
+    return Built(file=graph.name)
+
+
+def open_artifact(artifact: Path, target: Target, throughput: bool = False, profile: Path | None = None) -> Session:
+    import onnxruntime as ort
+
+    options = _options()
+    if profile is not None:
+        options.enable_profiling, options.profile_file_prefix = True, str(profile)
+    level = _LEVELS[target.options.optimization_level]
+    options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, f"ORT_{level}")
+    options.intra_op_num_threads = target.options.threads or host.cores()
+    if target.device_kind == "cpu":
+        if throughput:
+            options.intra_op_num_threads = 1  # one call on each core beats all cores on each call
+        runner = Session(ort.InferenceSession(artifact, options, providers=[CPU]))
+        runner.concurrency = (target.options.threads or host.cores()) if throughput else 1
+        return runner
+    ort.preload_dlls()
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    provider = (CUDA, {"device_id": target.device_index, "use_tf32": int(target.options.tf32)})
+    return CudaSession(ort.InferenceSession(artifact, options, providers=[provider]), target.device_index)
+
+
+def layer_times(artifact: Path, target: Target, inputs: Arrays, calls: int = 10) -> list[tuple[str, str, float]]:
+    """Each kernel's name, type and median milliseconds."""
+    with tempfile.TemporaryDirectory() as folder:
+        runner = open_artifact(artifact, target, profile=Path(folder) / "profile")
+        for _ in range(calls):
+            runner(inputs)
+        events = json.loads(Path(runner.session.end_profiling()).read_bytes())
+    times = collections.defaultdict(list)
+    for event in (event for event in events if event["name"].endswith("_kernel_time")):
+        times[event["name"].removesuffix("_kernel_time"), event["args"]["op_name"]].append(event["dur"] / 1e3)
+    return [(name, kind, float(np.median(values))) for (name, kind), values in times.items()]
+
+
+def open_graph(graph: Path, optimise: bool = True) -> Session:
+    """Run a graph on the CPU for its numbers. Q/DQ stays in float, where no CPU's integer kernels can saturate."""
+    import onnxruntime as ort
+
+    options = _options()
+    options.add_session_config_entry("session.disable_quant_qdq", "1")
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if not optimise:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if sum(path.stat().st_size for path in graph_files(graph)) > 1 << 30:
+        options.add_session_config_entry("session.disable_prepacking", "1")  # packing is a second copy of the weights
+    return Session(ort.InferenceSession(graph, options, providers=[CPU]))
+
+
+def _options() -> Any:
+    import onnxruntime as ort
+
+    options = ort.SessionOptions()
+    options.log_severity_level = 3
+    options.intra_op_num_threads = host.cores()  # its own count ignores a container's or taskset's limit
+    return options
+
+
+class Session(backends.Runner):
+    def __init__(self, session: Any) -> None:
+        self.session = session
+        self.session.disable_fallback()
+        kinds = {port.name: port.type.removeprefix("tensor(")[:-1] for port in session.get_inputs()}
+        self.input_types = {name: _DTYPES.get(kind, kind) for name, kind in kinds.items()}
+        self.output_names = [port.name for port in session.get_outputs()]
+
+    def __call__(self, inputs: Arrays) -> Arrays:
+        return dict(zip(self.output_names, self.session.run(None, self._feed(inputs))))
+
+    def _feed(self, inputs: Arrays) -> Arrays:
+        return {name: np.asarray(inputs[name], dtype, order="C") for name, dtype in self.input_types.items()}
+
+    def input_shapes(self) -> dict[str, tuple[str, list[int | None]]]:
+        shapes = {
+            port.name: [size if isinstance(size, int) else None for size in port.shape]
+            for port in self.session.get_inputs()
+        }
+        return {name: (self.input_types[name], shape) for name, shape in shapes.items()}
+
+    def details(self) -> dict[str, Any]:
+        return {"provider": self.session.get_providers()[0]}
+
+
+class CudaSession(Session):
+    """Asking for CUDA can yield a CPU session with only a warning, so this checks where the nodes went."""
+
+    concurrency = 2
+
+    def __init__(self, session: Any, index: int) -> None:
+        super().__init__(session)
+        self._index = index
+        if session.get_providers()[0] != CUDA:
+            raise EnginesmithError(
+                "ONNX Runtime fell back to the CPU because its CUDA provider did not load; it needs an NVIDIA driver, "
+                "CUDA 13 and cuDNN 9"
+            )
+        parts = (part for part in session.get_provider_graph_assignment_info() if part.ep_name != CUDA)
+        self._on_cpu = collections.Counter(node.op_type for part in parts for node in part.get_nodes())
+        if heavy := sorted(_HEAVY & self._on_cpu.keys()):
+            raise EnginesmithError(f"ONNX Runtime fell back to the CPU for {', '.join(heavy)}; try a TensorRT target")
+
+    def details(self) -> dict[str, Any]:
+        return super().details() | {"nodes_on_cpu": dict(self._on_cpu)}
+
+    def device_times(self, inputs: Arrays) -> dict[str, float]:
+        """With inputs and outputs bound on the card, the call holds no copies."""
+        binding = self.session.io_binding()
+        for name, array in self._feed(inputs).items():
+            binding.bind_cpu_input(name, array)  # copies it to the device that reads it
+        for name in self.output_names:
+            binding.bind_output(name, "cuda", self._index)
+        binding.synchronize_inputs()
+        start = time.perf_counter()
+        self.session.run_with_iobinding(binding)
+        binding.synchronize_outputs()
+        return {"compute": (time.perf_counter() - start) * 1e3}

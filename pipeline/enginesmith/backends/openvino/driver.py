@@ -1,0 +1,180 @@
+"""OpenVINO. The artifact is the IR; compiled blobs are tied to one release and one instruction set."""
+
+from __future__ import annotations
+
+import collections
+import queue
+import re
+import shutil
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from enginesmith import backends
+from enginesmith.core.errors import EnginesmithError
+from enginesmith.core.records import Built, Capability, Signature
+from enginesmith.core.samples import Arrays
+from enginesmith.core.storage import copy_graph
+from enginesmith.core.targets import Target
+
+ARTIFACT = "model.xml"
+REDUCED = "reduced.xml"  # the graph beside it in a lower precision, where that was chosen on the deploy host
+_PRODUCTS = {"Convolution", "GroupConvolution", "Deconvolution", "FullyConnected", "MatMul"}
+
+
+def probe(target: Target) -> Capability:
+    version = backends.version("openvino")
+    if version is None:
+        return backends.missing("openvino")
+    if target.device_kind == "cpu":
+        return Capability(version=version, build=True, run=True)
+    import openvino as ov
+
+    core, device = ov.Core(), _device(target)
+    if not any(f"{known}.0".startswith(device) for known in core.available_devices):
+        return Capability(version=version, reason=f"needs an Intel {device} and its driver")
+    return Capability(version=version, build=True, run=True, hardware=core.get_property(device, "FULL_DEVICE_NAME"))
+
+
+def read_graph(graph: Path) -> Any:
+    import openvino as ov
+
+    model = ov.Core().read_model(graph)
+    # An input that only passes through to an output takes that output's name, and loses its own.
+    if any(
+        reader.get_node().get_type_name() == "Result" for port in model.inputs for reader in port.get_target_inputs()
+    ):
+        import onnx
+
+        for port, declared in zip(model.inputs, onnx.load(graph, load_external_data=False).graph.input):
+            port.tensor.add_names({declared.name})
+    return model
+
+
+def store_in_half(model: Any, pinned: Collection[str]) -> None:
+    """Keep weights in FP16, but for those that the pinned operations read and those that FP16 cannot hold."""
+    import openvino as ov
+
+    for op in model.get_ops():
+        if op.get_type_name() == "Constant" and op.get_element_type() == ov.Type.f32:
+            readers = [port for port in op.output(0).get_target_inputs() if port.get_node().get_name() not in pinned]
+            if readers and op.data.size > 1 and 2**-14 < np.abs(op.data).max() < 65504:
+                stored = ov.opset13.convert(ov.opset13.constant(op.data.astype(np.float16)), ov.Type.f32)
+                for port in readers:
+                    port.replace_source_output(stored.output(0))
+
+
+def save_beside(graph: Path, model: Any, folder: Path) -> None:
+    import openvino as ov
+
+    copy_graph(graph, folder)
+    ov.save_model(model, folder / REDUCED, compress_to_fp16=False)
+
+
+def build(graph: Path, folder: Path, target: Target, signature: Signature) -> Built:
+    import openvino as ov
+
+    artifact = folder / ARTIFACT
+    if graph.with_name(REDUCED).exists():
+        for suffix in (".xml", ".bin"):
+            shutil.copyfile(graph.with_name(REDUCED).with_suffix(suffix), artifact.with_suffix(suffix))
+    else:
+        ov.save_model(read_graph(graph), artifact, compress_to_fp16=target.precision == "fp16")
+    halves = 'element_type="f16"' in artifact.read_text(encoding="utf-8")
+    if target.precision == "fp16" and not halves:
+        raise EnginesmithError(
+            "the model has no weights that FP16 can hold, so this would be FP32; use precision: fp32"
+        )
+    return Built(file=ARTIFACT)
+
+
+def open_artifact(artifact: Any, target: Target, throughput: bool = False, counters: bool = False) -> Compiled:
+    """`artifact` is a path, or a model in memory."""
+    import openvino as ov
+
+    options, on_cpu = target.options, target.device_kind == "cpu"
+    # Left alone, a CPU with BF16 computes in it without a word.
+    asked = options.inference_precision or ("f32" if on_cpu or target.precision == "fp32" else "f16")
+    settings: dict[str, Any] = {"PERFORMANCE_HINT": "THROUGHPUT" if throughput else "LATENCY"}
+    if counters:
+        settings["PERF_COUNT"] = True
+    if target.device_kind != "npu":
+        settings["INFERENCE_PRECISION_HINT"] = asked
+    if on_cpu and options.threads:
+        settings["INFERENCE_NUM_THREADS"] = options.threads
+    if throughput and options.streams:
+        settings["NUM_STREAMS"] = str(options.streams)
+    runner = Compiled(ov.Core().compile_model(artifact, _device(target), settings))
+    if target.precision == "fp32" and asked == "f32" and runner.computes_in != "f32":
+        raise EnginesmithError(f"this device computes in {runner.computes_in}, not in FP32; use precision: fp16")
+    return runner
+
+
+def inner_tensors(artifact: Path, target: Target, names: Collection[str], inputs: Arrays) -> Arrays:
+    import openvino as ov
+
+    model = ov.Core().read_model(artifact)
+    model.add_outputs(
+        [
+            port
+            for op in model.get_ordered_ops()
+            for port in op.outputs()
+            if op.get_type_name() != "Result" and port.names & set(names)
+        ]
+    )
+    return open_artifact(model, target)(inputs)
+
+
+def layer_times(artifact: Path, target: Target, inputs: Arrays, calls: int = 10) -> list[tuple[str, str, float]]:
+    """Each kernel's name, type and mean milliseconds."""
+    runner = open_artifact(artifact, target, counters=True)
+    for _ in range(calls):
+        runner(inputs)
+    layers = (layer.get_rt_info() for layer in runner.model.get_runtime_model().get_ops())
+    rows = ([info[key].astype(str) for key in ("originalLayersNames", "layerType", "execTimeMcs")] for info in layers)
+    return [(names.split(",")[0], kind, float(time) / 1e3) for names, kind, time in rows if time != "not_executed"]
+
+
+def _device(target: Target) -> str:
+    return target.device.upper().replace(":", ".")
+
+
+class Compiled(backends.Runner):
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.concurrency = model.get_property("OPTIMAL_NUMBER_OF_INFER_REQUESTS")
+        self.computes_in = model.get_property("INFERENCE_PRECISION_HINT").get_type_name()
+        self._inputs = [
+            (port.names or {f"input_{index}"}, port.element_type.to_dtype()) for index, port in enumerate(model.inputs)
+        ]
+        self._outputs = [port.names for port in model.outputs]
+        self._idle: queue.LifoQueue[Any] = queue.LifoQueue()
+        for _ in range(self.concurrency):
+            self._idle.put(model.create_infer_request())
+
+    def __call__(self, inputs: Arrays) -> Arrays:
+        # A port that merged with its neighbours answers to several names.
+        feed = [np.asarray(inputs[min(names & inputs.keys())], dtype, order="C") for names, dtype in self._inputs]
+        request = self._idle.get()
+        try:
+            results = request.infer(feed, share_inputs=all(array.flags.writeable for array in feed)).to_tuple()
+        finally:
+            self._idle.put(request)
+        return {name: array for names, array in zip(self._outputs, results) for name in names}
+
+    def input_shapes(self) -> dict[str, tuple[str, list[int | None]]]:
+        shapes = (
+            [size.get_length() if size.is_static else None for size in port.partial_shape] for port in self.model.inputs
+        )
+        return {min(names): (dtype.name, shape) for (names, dtype), shape in zip(self._inputs, shapes)}
+
+    def details(self) -> dict[str, Any]:
+        kernels: collections.Counter[str] = collections.Counter()
+        for layer in self.model.get_runtime_model().get_ops():
+            info = layer.get_rt_info()
+            if "layerType" in info and info["layerType"].astype(str) in _PRODUCTS:
+                # runtimePrecision can say f16 of an f32 kernel; the kernel's name does not.
+                kernels[re.split("_+", info["primitiveType"].astype(str))[-1].lower()] += 1
+        return {"computes_in": self.computes_in, "kernels": dict(kernels)}

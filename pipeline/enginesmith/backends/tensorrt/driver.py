@@ -1,0 +1,200 @@
+"""TensorRT 10 and 11, and TensorRT-RTX. Precision lives in the graph, so one strongly typed build serves all three."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, cast
+
+from filelock import FileLock
+
+from enginesmith import backends, cuda
+from enginesmith.core import storage
+from enginesmith.core.errors import EnginesmithError, suggest
+from enginesmith.core.records import Built, Capability, Signature
+from enginesmith.core.samples import Arrays, corner
+from enginesmith.core.targets import Target
+from enginesmith.cuda.runner import PlanRunner, load_plugins, logger_for
+
+ARTIFACT = "model.engine"
+RTX_DEFAULT_CARDS = ["SM86", "SM89", "SM120"]
+
+
+def library(target: Target) -> Any:
+    return importlib.import_module(target.backend.replace("-", "_"))
+
+
+def probe(target: Target) -> Capability:
+    try:
+        trt = library(target)
+    except ImportError:
+        return backends.missing(target.backend)
+    version, card = trt.__version__, cuda.find_card(target)
+    if int(version.split(".")[0]) < 10 and target.backend == "tensorrt":
+        return Capability(version=version, reason=f"needs TensorRT 10 or 11, not {version}: pip install -U tensorrt")
+    if not isinstance(card, str):
+        return Capability(version=version, build=True, run=True, hardware=card.kind)
+    ahead_of_time = target.backend == "tensorrt-rtx" and "CURRENT" not in target.options.compute_capabilities
+    return Capability(version=version, build=ahead_of_time and not target.gpu, reason=card)
+
+
+def build(graph: Path, folder: Path, target: Target, signature: Signature) -> Built:
+    with _on_card(target) as card:
+        (folder / ARTIFACT).write_bytes(compile_plan(library(target), graph, target, signature, card)[0])
+    return Built(file=ARTIFACT, reason=why_not_here(folder / ARTIFACT, target))
+
+
+def why_not_here(plan: Path, target: Target) -> str | None:
+    """An RTX plan is made ahead of time, for a list of cards that may leave out this host's."""
+    trt = library(target)
+    with _on_card(target) as card:
+        if card is None or target.backend != "tensorrt-rtx":
+            return None
+        cards, runtime = target.options.compute_capabilities or RTX_DEFAULT_CARDS, trt.Runtime(logger_for(trt))
+        with plan.open("rb") as file:
+            _, causes = runtime.get_engine_validity(file.read(runtime.engine_header_size))
+    listed = "CURRENT" in cards or "SM{}{}".format(*card.capability) in cards
+    if int(causes) & int(trt.EngineInvalidityDiagnostics.UNSUPPORTED_CC) or not listed:
+        return f"the plan covers {', '.join(cards)}, and this card is {card.kind}"
+    return None
+
+
+def open_artifact(artifact: Path, target: Target, throughput: bool = False) -> backends.Runner:
+    options, trt, plan = target.options, library(target), artifact.read_bytes()
+    runner = PlanRunner(
+        trt,
+        plan,
+        cuda.open_device(target.device_index, options.cuda_binding),
+        plugins=options.plugins,
+        streams=options.streams,
+        cuda_graph=options.cuda_graph,
+        host_code=options.version_compatible,
+    )
+    return cast(backends.Runner, runner)
+
+
+def layer_times(artifact: Path, target: Target, inputs: Arrays) -> list[tuple[str, str, float]]:
+    """Each layer's first node, its own name, and its median milliseconds. A fused layer lists its nodes with +."""
+    with cast(PlanRunner, open_artifact(artifact, target)) as runner:
+        times = runner.layer_times(inputs)
+    return [(re.sub(r"^(PWN\()+", "", name).partition(" + ")[0], name[:60], time) for name, time in times.items()]
+
+
+def plugin_names(target: Target) -> set[str]:
+    """The operators that the target's plugin libraries register."""
+    trt = library(target)
+    load_plugins(trt, target.options.plugins)
+    return {creator.name for creator in trt.get_plugin_registry().all_creators}
+
+
+def compile_plan(
+    trt: Any, graph: Path, target: Target, signature: Signature, card: cuda.Card | None = None
+) -> tuple[Any, dict[str, tuple[int, ...]]]:
+    """The plan, and the output shapes that TensorRT inferred (-1 where dynamic)."""
+    logger = logger_for(trt)
+    load_plugins(trt, target.options.plugins)
+    builder = trt.Builder(logger)
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser = trt.OnnxParser(network, logger)
+    if not parser.parse_from_file(str(graph)):
+        error = parser.get_error(0) if parser.num_errors else None
+        where = f" at node '{error.node_name()}' ({error.node_operator()})" if error else ""
+        raise EnginesmithError(f"TensorRT cannot parse the graph{where}: {logger.why()}")
+    shapes = {tensor.name: tuple(tensor.shape) for tensor in map(network.get_output, range(network.num_outputs))}
+    _check_shapes(shapes, signature)
+    config = builder.create_builder_config()
+    _configure(trt, config, target)
+    _add_profiles(builder, network, config, signature, target.options.streams)
+    with _timing_cache(config, target, trt.__version__, card):
+        plan = builder.build_serialized_network(network, config)
+    print(*logger.warnings, *logger.errors, sep="\n")  # into the log
+    if plan is None:
+        raise EnginesmithError(f"TensorRT cannot build the graph: {logger.why()}")
+    return memoryview(plan), shapes
+
+
+def _check_shapes(shapes: dict[str, tuple[int, ...]], signature: Signature) -> None:
+    """Without a GPU this is all that shows a plan which builds and computes something else."""
+    for spec in signature.outputs:
+        got = shapes.get(spec.name)
+        if got is None or len(got) != len(spec.shape):
+            raise EnginesmithError(f"TensorRT gives output '{spec.name}' the shape {got}, not {spec.shape}")
+        if any(isinstance(size, int) and made not in (-1, size) for made, size in zip(got, spec.shape)):
+            raise EnginesmithError(f"TensorRT gives output '{spec.name}' the shape {list(got)}, not {spec.shape}")
+
+
+def _configure(trt: Any, config: Any, target: Target) -> None:
+    options = target.options
+    (config.set_flag if options.tf32 else config.clear_flag)(trt.BuilderFlag.TF32)
+    if options.workspace is not None:
+        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, int(options.workspace))
+    if options.optimization_level is not None:
+        config.builder_optimization_level = options.optimization_level
+    if options.version_compatible:
+        config.set_flag(trt.BuilderFlag.VERSION_COMPATIBLE)
+    if options.hardware_compatibility != "none":
+        level = getattr(trt.HardwareCompatibilityLevel, options.hardware_compatibility.upper())
+        config.hardware_compatibility_level = level
+    if cards := getattr(options, "compute_capabilities", None):
+        known = [name for name in trt.ComputeCapability.__members__ if name != "NONE"]
+        config.num_compute_capabilities = len(cards)
+        for index, name in enumerate(cards):
+            if name not in known:
+                raise EnginesmithError(
+                    f"TensorRT-RTX cannot target {name}; it has {', '.join(known)}. Use tensorrt there"
+                )
+            if not config.set_compute_capability(getattr(trt.ComputeCapability, name), index):
+                raise EnginesmithError(f"TensorRT-RTX refuses compute capability {name}: {logger_for(trt).why()}")
+
+
+def _add_profiles(builder: Any, network: Any, config: Any, signature: Signature, streams: int) -> None:
+    specs = {spec.name: spec for spec in signature.inputs}
+    tensors = [network.get_input(index) for index in range(network.num_inputs)]
+    for index in list(range(max((len(dim.opt) for dim in signature.dims.values()), default=1))) * streams:
+        profile = builder.create_optimization_profile()
+        points = [corner(signature.dims, "min"), corner(signature.dims, "opt", index), corner(signature.dims, "max")]
+        for tensor in tensors:
+            if tensor.name not in specs:
+                raise EnginesmithError(f"the graph's input '{tensor.name}' is not known; {suggest(tensor.name, specs)}")
+            spec = specs[tensor.name]
+            if tensor.is_shape_tensor:  # its values decide sizes, so the profile bounds them
+                if spec.range is None:
+                    raise EnginesmithError(f"input '{spec.name}' decides a size, so TensorRT needs its `range`")
+                count = spec.at(points[0])[0] if spec.shape else 1
+                low, high = ([int(bound)] * count for bound in spec.range)
+                profile.set_shape_input(spec.name, low, high, high)
+            else:
+                profile.set_shape(spec.name, *(spec.at(point) for point in points))
+        config.add_optimization_profile(profile)
+
+
+@contextlib.contextmanager
+def _on_card(target: Target) -> Iterator[cuda.Card | None]:
+    if isinstance(cuda.find_card(target), str):
+        yield None
+        return
+    device = cuda.open_device(target.device_index, target.options.cuda_binding)
+    with contextlib.closing(device), device.current():
+        yield device.card
+
+
+@contextlib.contextmanager
+def _timing_cache(config: Any, target: Target, version: str, card: cuda.Card | None) -> Iterator[None]:
+    """Keep kernel timings between builds on one type of card. RTX times nothing ahead of time."""
+    if card is None or target.backend != "tensorrt":
+        yield
+        return
+    path = storage.cache_root() / "timing" / re.sub(r"\W+", "-", f"{card.kind} {version}")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{path}.lock"):  # also keeps two builds from spoiling each other's timings
+        cache = config.create_timing_cache(path.read_bytes() if path.exists() else b"")
+        if cache is None or not config.set_timing_cache(cache, False):
+            cache = config.create_timing_cache(b"")
+            config.set_timing_cache(cache, False)
+        yield
+        path.with_suffix(".new").write_bytes(memoryview(config.get_timing_cache().serialize()))
+        os.replace(path.with_suffix(".new"), path)

@@ -1,0 +1,1 @@
+"""From an exported graph to the one that a backend is given."""

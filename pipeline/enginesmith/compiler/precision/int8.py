@@ -1,0 +1,170 @@
+"""An INT8 graph within the accuracy budget: better calibration first, then the fewest layers back to float."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from enginesmith.backends import Runner
+from enginesmith.compiler.graphs import nodes
+from enginesmith.compiler.precision import calibration, fp16, layers, qdq, search
+from enginesmith.compiler.precision.nncf_int8 import Nncf
+from enginesmith.compiler.precision.own_int8 import Qdq
+from enginesmith.core.errors import EnginesmithError
+from enginesmith.core.records import Reduced
+from enginesmith.core.targets import Target
+from enginesmith.jobs import workers
+from enginesmith.measure.bundle import Bundle
+from enginesmith.measure.parity import LIMITS, RelativeL2
+
+LEAST_SHARE = 0.1  # of multiply-adds; with less, the engine is not called INT8
+ERROR_PER_DROP = 10  # on ImageNet classifiers, a relative L2 error of 0.1 costs under one point of top-1
+_ROOM_TO_SPARE = 0.3  # of the aim
+_WORTH_INTEGER_SCORES = 1.05  # times the error without them
+_RANKING_SAMPLES = 8
+
+
+@dataclass
+class Attempt:
+    recipe: Any
+    kept: set[str]
+    error: float
+    share: float
+
+    @property
+    def weighed_error(self) -> float:
+        faster = isinstance(self.recipe, qdq.Recipe) and self.recipe.scores
+        return self.error / _WORTH_INTEGER_SCORES if faster else self.error
+
+
+class Search:
+    def __init__(self, graph: Path, model: ir.Model, target: Target, bundle: Bundle, calibrated: Path) -> None:
+        self.model, self.target, self.bundle = model, target, bundle
+        self.clock, self.limits = search.Clock(bundle.accuracy.search_seconds), bundle.limits("int8")
+        self.work = calibration.multiply_adds(model, bundle)
+        self.pinned = layers.matching(model, target.keep_fp32)
+        self.layers = [node.name for node in calibration.weighted_layers(model) if node.name not in self.pinned]
+        if not self.layers:
+            raise EnginesmithError(
+                "there is no convolution or matrix product with weights to quantise; use fp16 or fp32"
+            )
+        self.own = Qdq(graph, model, target, calibration.load(calibrated))
+        self.nncf = Nncf(graph, model, target, bundle) if target.backend == "openvino" else None
+        self.attempts: list[Attempt] = []
+        self._best: Any = None
+        # Errors are multiples of the limit, scaled to its default. A task's budget has no labels here to be tested on.
+        judged = bundle.prepared.labelled or (bundle.accuracy.metric and bundle.prepared.counts.get("evaluation"))
+        self.aim = min(0.95 * LIMITS["int8"], ERROR_PER_DROP * bundle.accuracy.max_drop if judged else 1)
+
+    @functools.cached_property
+    def ranked(self) -> list[search.Group]:
+        own, recipe = self.own, self.best_own_recipe
+
+        def error_alone(group: search.Group) -> float:
+            return self.error(own.open(own.make(recipe, set(own.layers) - set(group))), _RANKING_SAMPLES)
+
+        return search.rank(self.layers, error_alone, self.clock)
+
+    def most_sensitive(self) -> list[str]:
+        return layers.labels(self.model, itertools.chain(*self.ranked[:5]), ())[:5]
+
+    def error(self, run: Runner, most: int | None = None) -> float:
+        total, count = RelativeL2(), 0
+        for sample in self.bundle.data("held_out"):
+            total.add(run(sample.inputs), sample.outputs)
+            count += self.bundle.count(sample)
+            if most is not None and count >= most:
+                break
+        return max(error * LIMITS["int8"] / self.limits.of(name) for name, error in total.errors().items())
+
+    def share(self, names: Collection[str]) -> float:
+        return sum(self.work[name] for name in names if name in self.work) / (sum(self.work.values()) or 1)
+
+    @property
+    def best(self) -> Attempt:
+        """Within the aim, the least work left in float and then the least error. Short of it, the least error."""
+        return min(
+            self.attempts,
+            key=lambda one: (
+                one.share < LEAST_SHARE,
+                max(one.error, self.aim),
+                self.share(one.kept),
+                one.weighed_error,
+            ),
+        )
+
+    @property
+    def best_own_recipe(self) -> qdq.Recipe:
+        whole = [one for one in self.attempts if isinstance(one.recipe, qdq.Recipe) and not one.kept]
+        return min(whole, key=lambda one: one.error).recipe if whole else self.own.recipes[2]
+
+    def maker(self, recipe: Any) -> Any:
+        return self.own if isinstance(recipe, qdq.Recipe) else self.nncf
+
+    def attempt(self, recipe: Any, kept: Collection[str]) -> float:
+        made = (maker := self.maker(recipe)).make(recipe, self.pinned | set(kept))
+        share = self.share(maker.quantised(made, self.work))
+        self.attempts.append(Attempt(recipe, set(kept), self.error(maker.open(made)), share))
+        print(f"{recipe.name}, {len(kept)} layers in float: error {self.attempts[-1].error:.4f}, {share:.0%} INT8")
+        if self.best is self.attempts[-1]:
+            self._best = made
+        return self.attempts[-1].error
+
+    def _try_scores(self) -> None:
+        best = self.best
+        within = best.error <= self.aim and not self.clock.spent()
+        if within and isinstance(best.recipe, qdq.Recipe) and set(self.own.scores) - self.pinned:
+            self.attempt(replace(best.recipe, name=f"{best.recipe.name}, INT8 scores", scores=True), best.kept)
+
+    def run(self, folder: Path) -> Reduced:
+        # Better calibration costs no speed, so every recipe gets its turn. Stand-ins are not worth that.
+        real = not (self.bundle.exported.stand_ins or self.bundle.prepared.stand_ins)
+        # NNCF also quantises attention's own products, which is faster, so it stands where it has room to spare.
+        turns: list[tuple[Any, float]] = [(self.nncf.recipe, _ROOM_TO_SPARE)] if self.nncf else []
+        turns += [(recipe, 0.1) for recipe in self.own.recipes]
+        for index, (recipe, enough) in enumerate(turns):
+            workers.progress(recipe.name, index / len(turns))
+            met = self.attempt(recipe, ()) <= self.aim * (enough if real else 1)
+            if (met and self.best.share >= LEAST_SHARE) or self.clock.spent(0.5):
+                break
+        result, recipe = Reduced(recipe=""), self.best_own_recipe
+        if self.best.error > self.aim and not self.clock.spent():
+            result.most_sensitive = self.most_sensitive()
+            prefixes = [list(itertools.chain(*self.ranked[:count])) for count in range(len(self.ranked) + 1)]
+            most = sum(self.share(set(self.layers) - set(kept)) >= LEAST_SHARE for kept in prefixes[1:])
+            search.fewest(most, lambda count: self.attempt(recipe, prefixes[count]) <= self.aim, self.clock)
+        self._try_scores()
+        best, made, result.recipe = self.best, self._best, self.best.recipe.name
+        if best.share < LEAST_SHARE:
+            raise EnginesmithError(
+                f"only {best.share:.0%} of the multiply-adds can run in INT8, so this would not be INT8; use fp16"
+            )
+        if self.target.is_tensorrt and nodes.opset(self.model) >= 19:  # where Q/DQ takes FP16
+            self.own.in_half = fp16.safe_nodes(self.model, self.target, self.bundle)
+            mixed = self.own.make(best.recipe, self.pinned | best.kept)
+            if self.own.in_half and (error := self.error(self.own.open(mixed))) <= max(self.aim, best.error * 1.02):
+                made, result.recipe, best.error = mixed, f"{result.recipe}; FP16 around it", error
+        self.maker(best.recipe).save(made, folder)
+        in_float = [name for name in self.work if name in best.kept | self.pinned]
+        result.keep_fp32 = layers.labels(self.model, in_float, self.layers)
+        result.int8_share, result.error, result.seconds = (
+            best.share,
+            min(best.error, 1e30),
+            round(self.clock.elapsed, 1),
+        )
+        result.tried = [
+            {
+                "recipe": one.recipe.name,
+                "layers_in_float": len(one.kept),
+                "error": min(one.error, 1e30),
+                "int8_share": one.share,
+            }
+            for one in self.attempts
+        ]
+        return result

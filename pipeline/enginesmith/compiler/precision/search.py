@@ -1,0 +1,47 @@
+"""Finding the fewest layers to leave in float. Held-out samples steer it; the evaluation set never does."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Sequence
+
+from enginesmith.jobs import workers
+
+MOST_GROUPS = 48
+Group = list[str]
+
+
+class Clock:
+    def __init__(self, seconds: float) -> None:
+        self._start, self._seconds = time.monotonic(), seconds
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self._start
+
+    def spent(self, share: float = 1.0) -> bool:
+        return self.elapsed >= share * self._seconds
+
+
+def rank(names: Sequence[str], error_alone: Callable[[Group], float], clock: Clock) -> list[Group]:
+    """Runs of neighbouring layers, by the error that each causes when it alone is reduced. The worst comes first."""
+    width = math.ceil(len(names) / MOST_GROUPS) or 1
+    groups = [list(names[start : start + width]) for start in range(0, len(names), width)]
+    errors: dict[int, float] = {}
+    # The ends of a network are the usual suspects, so they go first in case time runs out.
+    for index in sorted(range(len(groups)), key=lambda index: min(index, len(groups) - 1 - index)):
+        if errors and clock.spent(0.7):
+            break
+        workers.progress("ranking layers by sensitivity", len(errors) / len(groups))
+        errors[index] = error_alone(groups[index])
+    return [groups[index] for index in sorted(errors, key=lambda index: -errors[index])]
+
+
+def fewest(most: int, good_enough: Callable[[int], bool], clock: Clock) -> None:
+    """Try counts up to `most`, doubling and then halving the gap, to find the least that is good enough."""
+    low, high = 0, None
+    while not clock.spent() and (low < most if high is None else high - low > 1):
+        count = min(max(2 * low, 1), most) if high is None else (low + high) // 2
+        workers.progress(f"trying {count} of {most} in float", low / (high or most))
+        low, high = (low, count) if good_enough(count) else (count, high)

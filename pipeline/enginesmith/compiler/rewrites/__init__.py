@@ -1,0 +1,1 @@
+"""Exact graph rewrites that close operator gaps, one file for each family."""

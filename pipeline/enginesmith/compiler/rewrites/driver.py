@@ -1,0 +1,143 @@
+"""Applies rewrites where the checker finds gaps, and checks what they leave."""
+
+from __future__ import annotations
+
+import collections
+import importlib
+import importlib.metadata
+from collections.abc import Iterable, Sequence
+
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+from enginesmith.compiler.graphs import nodes, tidying
+from enginesmith.compiler.graphs.builder import Builder, Decline
+from enginesmith.compiler.rewrites import element_types, function_bodies, legacy_files
+from enginesmith.compiler.rewrites.rule import Rewrite
+from enginesmith.compiler.support.checker import INVALID, Checker, Gap, forget_traits
+from enginesmith.core import usercode
+from enginesmith.core.errors import ConfigError
+from enginesmith.core.records import Finding
+from enginesmith.core.targets import Target
+
+FAMILIES = (
+    "bitwise", "folding", "fourier", "masks", "matrices", "padding", "pooling", "recurrent", "regions",
+    "resizing", "sampling", "scatter", "sequences", "top_k",
+)  # fmt: skip
+ENTRY_POINTS = "enginesmith.rewrites"
+_DEEPEST = 6  # rewrites of what rewrites made
+_BEFORE_IT = "Deploy the part before it, by naming its last submodule in model.until, and do this step in your own code"
+_ADVICE = {
+    "NonMaxSuppression": f"{_BEFORE_IT}. For torchvision's one-stage detectors that is `until: head`",
+    **dict.fromkeys(("NonZero", "Unique", "Compress"), f"The size of its result depends on the data. {_BEFORE_IT}"),
+}
+
+
+def built_in() -> list[Rewrite]:
+    modules = (importlib.import_module(f"{__package__}.{family}") for family in FAMILIES)
+    return [item for module in modules for item in vars(module).values() if isinstance(item, Rewrite)]
+
+
+def all_rewrites(references: Iterable[str] = ()) -> list[Rewrite]:
+    """The user's come first, so that they can replace ours."""
+    given = [(reference, usercode.resolve(reference)) for reference in references]
+    given += [(point.value, point.load()) for point in importlib.metadata.entry_points(group=ENTRY_POINTS)]
+    rules = []
+    for origin, found in given:
+        for rule in found if isinstance(found, list | tuple) else [found]:
+            if not isinstance(rule, Rewrite):
+                raise ConfigError(
+                    f"rewrites: {origin} is no rewrite; decorate it with @enginesmith.rewrites.rewrite(OP)"
+                )
+            rules.append(rule)
+    return rules + built_in()
+
+
+def close_gaps(model: ir.Model, checker: Checker, rules: Sequence[Rewrite] | None) -> list[Finding]:
+    """One finding for each node of the graph as it was given. With no rules, the graph is left alone."""
+    findings: list[Finding] = []
+    open_gaps: list[tuple[ir.Node, Finding, str | None]] = []
+    pending: collections.deque[tuple[ir.Node, Finding | None, int]] = collections.deque(
+        (n, None, 0) for n in nodes.walk(model)
+    )
+    while pending:
+        node, origin, depth = pending.popleft()
+        if node.graph is None:
+            continue
+        if origin is None and checker.is_plugin(node):
+            findings.append(_finding(node, checker, "is provided by a plugin", "plugin"))
+        if (gap := checker.gap(node, model, trial=origin is None)) is None or (origin and not gap.certain):
+            continue
+        finding = origin or _finding(node, checker, gap.reason, "rewritten")
+        findings += [] if origin else [finding]
+        name, made, declined = _apply(model, node, gap, rules if depth < _DEEPEST else None)
+        if name is None:
+            open_gaps.append((node, finding, declined))
+            continue
+        finding.rewrite = finding.rewrite or name
+        pending.extendleft((new, finding, depth + 1) for new in reversed(made))
+
+    if any(finding.rewrite for finding in findings):
+        common.RemoveUnusedNodesPass()(model)
+    for node, finding, declined in open_gaps:
+        forget_traits(node)
+        if node.graph is None or (gap := checker.gap(node, model)) is None:  # its readers were rewritten around it
+            continue
+        if finding.rewrite:
+            declined = f"it leaves a {node.op_type} that {gap.reason}"
+        finding.resolution, finding.rewrite = "unresolved" if gap.certain else "unknown", None
+        advice = _ADVICE.get(node.op_type, f"Register a rewrite (docs/operators.md) or a plugin. {_BEFORE_IT}")
+        if not gap.certain:
+            advice = "The build will tell"
+        elif rules is None:
+            advice = "Rewrites are switched off; remove `rewrites: false`"
+        finding.advice = f"The rewrite does not apply: {declined}. {advice}" if declined else advice
+    return findings
+
+
+def _apply(
+    model: ir.Model, node: ir.Node, gap: Gap, rules: Sequence[Rewrite] | None
+) -> tuple[str | None, list[ir.Node], str | None]:
+    """The rule that replaced the node and the nodes that it made; or else why the first rule declined."""
+    if rules is None:
+        return None, [], None
+    own = [rule for rule in rules if node.op_type in rule.ops]
+    retype = element_types.for_gap(gap.when)
+    candidates = [legacy_files.mend] if INVALID in gap.when else [*retype, *own, *function_bodies.for_node(node, model)]
+    declined = None
+    for rule in candidates:
+        try:
+            with Builder(model, node).arithmetic() as g:
+                g.replace(node, rule.lower(g, node))
+        except Exception as error:
+            declined = declined or (
+                str(error) if isinstance(error, Decline) else f"{rule.name} failed: {usercode.blamed(error)}"
+            )
+            for new in g.nodes:  # let go of the graph's values
+                for index in range(len(new.inputs) if new.graph is None else 0):
+                    new.replace_input_with(index, None)
+            continue
+        return rule.name, [*g.nodes, *g.touched], None
+    return None, [], declined
+
+
+def _finding(node: ir.Node, checker: Checker, reason: str, resolution: str) -> Finding:
+    place = {
+        "node": node.name or node.outputs[0].name,
+        "module": nodes.module_of(node),
+        "source": nodes.source_of(node),
+    }
+    return Finding.model_validate(
+        {"backend": checker.target.backend, "op": node.op_type, "reason": reason, "resolution": resolution, **place}
+    )
+
+
+def make_runnable(model: ir.Model, rules: Sequence[Rewrite] | None = None) -> bool:
+    """Close ONNX Runtime's own gaps, since it judges every graph. True if that changed anything."""
+    checker = Checker(Target(backend="onnxruntime"), trials=False)
+    if not checker.sees_anything(model):
+        return False
+    changed = any(finding.rewrite for finding in close_gaps(model, checker, rules or built_in()))
+    if changed:
+        tidying.sweep(model)
+    return changed

@@ -1,0 +1,327 @@
+"""What stages hand to each other, and what report.json holds."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from enginesmith.core import host
+from enginesmith.core.errors import EnginesmithError, brief, location
+from enginesmith.core.targets import Dim, Target
+
+Point = dict[str, int]  # a value for each named size
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+
+class Stored(Record):
+    """A record that is a file of its own, and so has a format version."""
+
+    format: int = 1
+
+    def write(self, path: Path) -> None:
+        path.write_text(self.model_dump_json(indent=1) + "\n", encoding="utf-8")
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            content = path.read_bytes()
+            version = Stored.model_validate_json(content).format
+            if version > cls.model_fields["format"].default:
+                raise EnginesmithError(f"{path} has format {version}, from a later release; upgrade Enginesmith")
+            return cls.model_validate_json(content, context={"stored": True})
+        except (OSError, ValidationError) as error:
+            raise EnginesmithError(f"{path} cannot be read ({brief(error, 160)}); deploy again") from error
+
+
+class TensorSpec(Record):
+    name: str
+    dtype: str
+    shape: list[int | str]
+    range: tuple[int | float, int | float] | None = None
+
+    def at(self, point: Point) -> tuple[int, ...]:
+        return tuple(point[size] if isinstance(size, str) else size for size in self.shape)
+
+
+class Signature(Record):
+    inputs: list[TensorSpec] = []
+    outputs: list[TensorSpec] = []
+    dims: dict[str, Dim] = {}
+
+    def narrowed(self, target: Target) -> Signature:
+        return Signature(inputs=self.inputs, outputs=self.outputs, dims=self.dims | target.dims)
+
+    @property
+    def batch(self) -> str | None:
+        """The size that counts samples: one called batch, or else one that leads every input."""
+        leading = {spec.shape[0] if spec.shape else None for spec in self.inputs}
+        only = leading.pop() if len(leading) == 1 else None
+        return "batch" if "batch" in self.dims else only if isinstance(only, str) else None
+
+    def count(self, point: Point) -> int:
+        """How many samples a call at these sizes holds."""
+        if self.batch:
+            return point[self.batch]
+        leading = {spec.at(point)[0] if len(spec.shape) > 1 else 1 for spec in self.inputs}
+        return leading.pop() if len(leading) == 1 else 1
+
+
+class Repair(Record):
+    name: str
+    detail: str
+    source: str | None = None
+
+
+class Finding(Record):
+    """A gap: the backend would refuse the node, or compute it wrongly."""
+
+    backend: str
+    op: str
+    node: str
+    module: str | None = None
+    source: str | None = None
+    reason: str
+    resolution: Literal["rewritten", "plugin", "unresolved", "unknown"]
+    rewrite: str | None = None
+    advice: str | None = None
+
+    def __str__(self) -> str:
+        where = location(self.module, self.source) or f" (node {self.node})"
+        return f"{self.op}{where}: {self.reason}" + (f". {self.advice}" if self.advice else "")
+
+
+class Exported(Record):
+    """The model as every later stage knows it."""
+
+    signature: Signature
+    route: str
+    repairs: list[Repair] = []
+    noise: dict[str, float] = {}
+    """How far each output of the model moves under rounding alone."""
+    stand_ins: list[str] = []
+    warnings: list[str] = []
+    weights_hash: str = ""
+    created: float = Field(default_factory=time.time)
+
+
+class Prepared(Record):
+    """The data stage's sets."""
+
+    counts: dict[str, int] = {}
+    labelled: bool = False
+    preprocess: dict[str, Any] = {}
+    stand_ins: list[str] = []
+    warnings: list[str] = []
+
+
+class Lowered(Record):
+    """A graph that a backend can take, unless a finding is unresolved."""
+
+    findings: list[Finding] = []
+    passes: dict[str, int] = {}
+
+
+class Reduced(Record):
+    """How a graph came to its precision."""
+
+    recipe: str
+    keep_fp32: list[str] = []
+    """The layers left in float, in the form that a target's `keep_fp32` takes."""
+    int8_share: float | None = None
+    """Of multiply-adds."""
+    error: float | None = None
+    most_sensitive: list[str] = []
+    tried: list[dict[str, Any]] = []
+    seconds: float = 0
+
+
+class Capability(Record):
+    """What this host can do for a target."""
+
+    version: str | None = None
+    build: bool = False
+    run: bool = False
+    reason: str | None = None
+    hardware: str | None = None
+
+
+class Built(Record):
+    file: str
+    reason: str | None = None
+    """Why this host's card cannot run it."""
+
+
+class OutputParity(Record):
+    error: float | None
+    """None where there is no finite figure: another shape, or NaN."""
+    limit: float | None
+    """None where the task metric decides."""
+    dims: Point = {}
+
+
+class Parity(Record):
+    measure: str = ""
+    error: float | None = None
+    outputs: dict[str, OutputParity] = {}
+    shapes: list[Point] = []
+    samples: int = 0
+    ran_on: str = ""
+    notes: list[str] = []
+
+
+class TaskAccuracy(Record):
+    metric: str = ""
+    samples: int = 0
+    reference: float | None = None
+    engine: float | None = None
+    drop: float | None = None
+    drop_interval: tuple[float, float] | None = None
+    """95% confidence."""
+    max_drop: float | None = None
+
+
+class Verdict(Record):
+    failure: str | None = None
+    parity: Parity = Parity()
+    accuracy: TaskAccuracy = TaskAccuracy()
+    runtime: dict[str, Any] = {}
+
+
+class Percentiles(Record):
+    p50: float
+    p90: float
+    p99: float
+    min: float
+    max: float
+    mean: float
+    std: float
+
+
+class Timing(Record):
+    dims: Point
+    concurrency: int = 1
+    iterations: int
+    latency_ms: Percentiles | None
+    """None for concurrent calls, which wait for each other."""
+    compute_ms: Percentiles | None = None
+    throughput_per_s: float
+    notes: list[str] = []
+
+
+class Measured(Record):
+    timings: list[Timing] = []
+    load_ms: float | None = None
+    first_call_ms: float | None = None
+    peak_memory_bytes: int | None = None
+    conditions: dict[str, Any] = {}
+
+
+class Layer(Record):
+    op: str
+    module: str | None
+    source: str | None
+    value: float
+
+
+class Explanation(Record):
+    ran_on: str
+    compared: int = 0
+    first_miss: Layer | None = None
+    """With its error."""
+    times: list[Layer] = []
+    """With their milliseconds, slowest first."""
+
+
+class Trial(Record):
+    change: str
+    gain: float
+    """The default's time over this one's."""
+    won: bool
+
+
+class Tuning(Record):
+    options: dict[str, Any] = {}
+    """The winners. They hold on the processor that they were raced on."""
+    cpu: dict[str, Any] = {}
+    trials: list[Trial] = []
+
+
+class TargetReport(Record):
+    name: str
+    backend: str
+    precision: str
+    device: str
+    optional: bool = False
+    gpu: str | None = None
+    max_latency_ms: float | None = None
+    tune: bool | float | None = None
+    status: Literal["verified", "built", "skipped", "failed"]
+    reason: str | None = None
+    artifact: str | None = None
+    graph: str | None = None
+    stand_ins: list[str] = []
+    dims: dict[str, Dim] = {}
+    options: dict[str, Any] = {}
+    version: str | None = None
+    hardware: str | None = None
+    node: dict[str, Any] = {}
+    """The node of a fleet that made it, where that was not the report's `host`."""
+    files: dict[str, str] = {}
+    """The SHA-256 of each file of the artifact."""
+    graph_files: dict[str, str] = {}
+    size_bytes: int | None = None
+    passes: dict[str, int] = {}
+    reduction: Reduced | None = None
+    tuning: Tuning | None = None
+    runtime: dict[str, Any] = {}
+    parity: Parity = Parity()
+    accuracy: TaskAccuracy = TaskAccuracy()
+    benchmarks: list[Timing] = []
+    load_ms: float | None = None
+    first_call_ms: float | None = None
+    peak_memory_bytes: int | None = None
+    conditions: dict[str, Any] = {}
+
+    def target(self, tuned: bool = True) -> Target:
+        given = self.model_dump(
+            include={"name", "backend", "precision", "device", "gpu", "max_latency_ms", "tune", "dims", "options"}
+        )
+        if tuned and self.tuning and self.tuning.cpu == host.cpu():
+            given["options"] |= self.tuning.options
+        return Target.model_validate(given, context={"stored": True})
+
+
+class Report(Stored):
+    name: str
+    status: Literal["passed", "failed"] = "failed"
+    reason: str | None = None
+    stand_ins: list[str] = []
+    recommended: str | None = None
+    recommended_for_throughput: str | None = None
+    inputs: list[TensorSpec] = []
+    outputs: list[TensorSpec] = []
+    dims: dict[str, Dim] = {}
+    route: str | None = None
+    repairs: list[Repair] = []
+    findings: list[Finding] = []
+    targets: list[TargetReport] = []
+    baselines: dict[str, list[Timing]] = {}
+    """Eager PyTorch, by device."""
+    preprocess: dict[str, Any] = {}
+    warnings: list[str] = []
+    host: dict[str, Any] = {}
+    model_hash: str | None = None
+    created: str = ""
+    seconds: float = 0
+    files: list[str] = []
+    """Everything that the run wrote beside this file. Nothing else is ever deleted."""
+
+    @property
+    def signature(self) -> Signature:
+        return Signature(inputs=self.inputs, outputs=self.outputs, dims=self.dims)

@@ -1,0 +1,122 @@
+"""Samples: inputs with the reference's answers, made up from a signature or kept in a folder."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from enginesmith.core.errors import ConfigError
+from enginesmith.core.records import Point, Signature, TensorSpec
+from enginesmith.core.targets import Dim
+
+Arrays = dict[str, np.ndarray]
+Kind = Literal["random", "low", "high", "extremes", "low row"]
+EDGES: tuple[Kind, ...] = ("low", "high", "extremes", "low row")
+
+
+@dataclass
+class Sample:
+    """One call of the model."""
+
+    inputs: Arrays
+    outputs: Arrays = field(default_factory=dict)
+    labels: np.ndarray | None = None
+    kind: str = "random"
+
+
+class SampleSet:
+    """A folder of samples, read one at a time so that memory does not grow with their number."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.files = sorted(folder.glob("*.npz"))
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __iter__(self) -> Iterator[Sample]:
+        for path in self.files:
+            with np.load(path) as file:
+                inputs, outputs = ({k[2:]: file[k] for k in file if k.startswith(side)} for side in ("i:", "o:"))
+                sample = Sample(inputs, outputs, file.get("labels"), str(file["kind"]))
+            yield sample
+
+    def add(self, sample: Sample) -> None:
+        arrays: dict[str, Any] = {f"i:{name}": array for name, array in sample.inputs.items()}
+        arrays |= {f"o:{name}": array for name, array in sample.outputs.items()}
+        if sample.labels is not None:
+            arrays["labels"] = sample.labels
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.files.append(self.folder / f"{len(self.files):06}.npz")
+        np.savez(self.files[-1], kind=sample.kind, **arrays)
+
+
+def bounds(spec: TensorSpec) -> tuple[float, float]:
+    return spec.range or ((-1, 1) if "float" in spec.dtype else (0, 255) if spec.dtype == "uint8" else (0, 1))
+
+
+def generate(signature: Signature, point: Point, rng: np.random.Generator, kind: Kind = "random") -> Arrays:
+    """Inputs within each range: random ones, or an edge that chance seldom gives."""
+    inputs = {}
+    for spec in signature.inputs:
+        shape, (low, high) = spec.at(point), bounds(spec)
+        values: Any
+        if kind in ("low", "high"):
+            values = np.full(shape, low if kind == "low" else high)
+        elif kind == "extremes":
+            values = rng.choice([low, min(max(low, 0), high), high], shape)
+        elif "float" in spec.dtype:
+            values = rng.uniform(low, high, shape)
+        else:
+            values = rng.integers(int(low), int(high), shape, endpoint=True)
+        inputs[spec.name] = array = np.asarray(values).astype(spec.dtype)
+        if kind == "low row" and array.ndim:
+            array[0] = low
+    return inputs
+
+
+def corner(dims: Mapping[str, Dim], which: Literal["min", "opt", "max"], profile: int = 0) -> Point:
+    if which == "opt":
+        return {name: dim.opt[min(profile, len(dim.opt) - 1)] for name, dim in dims.items()}
+    return {name: getattr(dim, which) for name, dim in dims.items()}
+
+
+def shape_points(dims: Mapping[str, Dim]) -> list[Point]:
+    """min, opt, max, an in-between point that is odd where it can be, and one that mixes the ends."""
+    between, mixed = {}, {}
+    for index, (name, dim) in enumerate(dims.items()):
+        inner = [
+            size for size in dim.sizes[(len(dim.sizes) - 1) // 2 :][:4] if size not in (dim.min, *dim.opt, dim.max)
+        ]
+        between[name] = min(inner, key=lambda size: (size // dim.multiple_of + index + 1) % 2, default=dim.max)
+        mixed[name] = dim.max if index % 2 else dim.min
+    return unique([corner(dims, "min"), corner(dims, "opt"), corner(dims, "max"), between, mixed])
+
+
+def unique(points: list[Point]) -> list[Point]:
+    return [point for index, point in enumerate(points) if point not in points[:index]]
+
+
+def describe(point: Point) -> str:
+    return ", ".join(f"{name}={size}" for name, size in point.items()) or "the fixed shape"
+
+
+def point_of(signature: Signature, inputs: Mapping[str, np.ndarray]) -> Point:
+    """The named sizes of these inputs, which must have the signature's shapes."""
+    point: Point = {}
+    for spec in signature.inputs:
+        shape = inputs[spec.name].shape
+        if len(shape) != len(spec.shape) or any(a != b for a, b in zip(spec.shape, shape) if isinstance(a, int)):
+            raise ConfigError(f"input '{spec.name}' has shape {list(shape)}, and the model takes {spec.shape}")
+        for name, size in zip(spec.shape, shape):
+            if isinstance(name, str) and point.setdefault(name, size) != size:
+                raise ConfigError(f"'{name}' is {size} in input '{spec.name}' but {point[name]} elsewhere")
+    return point
+
+
+def within(point: Point, dims: Mapping[str, Dim]) -> bool:
+    return all(size in dims[name].sizes for name, size in point.items())

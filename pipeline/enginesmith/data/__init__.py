@@ -1,1 +1,0 @@
-"""Generated samples, and calibration and evaluation sets."""

@@ -1,0 +1,1 @@
+"""From a user's model and data to a graph, with the model's answers."""

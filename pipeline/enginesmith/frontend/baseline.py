@@ -1,0 +1,46 @@
+"""Eager PyTorch, timed like an engine: NumPy arrays in and out."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from enginesmith.config.schema import Benchmark, Config
+from enginesmith.core.records import Signature, Timing
+from enginesmith.core.samples import Arrays, SampleSet
+from enginesmith.frontend.sources.subject import Subject
+from enginesmith.measure import timing
+
+
+class Eager:
+    def __init__(self, subject: Subject, device: str) -> None:
+        self.subject, self.device = subject.to(device), torch.device(device)
+        if self.device.type == "cuda":
+            subject.on_cpu.line = None
+
+    def _tensors(self, inputs: Arrays) -> list[Any]:
+        return [torch.from_numpy(inputs[spec.name]).to(self.device) for spec in self.subject.signature.inputs]
+
+    def __call__(self, inputs: Arrays) -> list[Any]:
+        with torch.no_grad():
+            return [result.cpu() for result in self.subject(*self._tensors(inputs))]  # the copy waits for the GPU
+
+    def device_times(self, inputs: Arrays) -> dict[str, float] | None:
+        if self.device.type != "cuda":
+            return None
+        tensors = self._tensors(inputs)
+        torch.cuda.synchronize(self.device)
+        start = time.perf_counter()
+        with torch.no_grad():
+            self.subject(*tensors)
+        torch.cuda.synchronize(self.device)
+        return {"compute": (time.perf_counter() - start) * 1e3}
+
+
+def benchmark(config: Config, signature: Signature, samples: Path, device: str, options: Benchmark) -> list[Timing]:
+    eager = Eager(Subject(config), device)
+    work = timing.workload(signature, SampleSet(samples), options.batches)
+    return [timing.latency(eager, point, inputs, signature.count(point), options) for point, inputs in work]

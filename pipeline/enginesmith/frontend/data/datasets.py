@@ -1,0 +1,178 @@
+"""Calibration and evaluation sets of every kind, as one stream of samples."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from enginesmith.config.schema import DataSet, Preprocess
+from enginesmith.core import usercode
+from enginesmith.core.errors import ConfigError, EnginesmithError, brief, listing
+from enginesmith.core.records import Signature
+from enginesmith.core.samples import Arrays
+from enginesmith.frontend.data import images, labels
+from enginesmith.frontend.sources.base import Preprocessor
+
+MOST_FROM_A_FACTORY = 100_000  # so that an endless generator ends
+
+
+@dataclass
+class Item:
+    """One sample before preprocessing: an image's path, a text, or arrays."""
+
+    content: Any
+    origin: str
+    label: Any = None
+    classes: int | None = None
+    """Where the label is a folder's place in sorted order: the number of folders."""
+
+
+def preprocessor(recipe: Preprocess | None, own: Preprocessor | None) -> Preprocessor | None:
+    if recipe is None:
+        return own
+    if recipe.factory is None:
+        return Preprocessor("images", functools.partial(images.convert, recipe), recipe.model_dump(exclude_none=True))
+    function = usercode.resolve(recipe.factory)
+
+    def convert(contents: list[Any], signature: Signature) -> Arrays:
+        rows = [_with_batch_axis(_named(function(content), signature), signature) for content in contents]
+        return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
+
+    return Preprocessor("either", convert, {"factory": recipe.factory})
+
+
+def items(dataset: DataSet, signature: Signature) -> Iterator[Item]:
+    if dataset.images or dataset.texts:
+        listed = _listed(dataset)
+        keep = np.unique(np.linspace(0, len(listed) - 1, min(dataset.limit or len(listed), len(listed))).round())
+        return (listed[int(index)] for index in keep)  # spread out, since files are often sorted by class
+    stream = _from_npz(dataset.npz, signature) if dataset.npz else _from_factory(str(dataset.factory), signature)
+    return itertools.islice(stream, dataset.limit)
+
+
+def _listed(dataset: DataSet) -> list[Item]:
+    contents: list[Any]
+    if dataset.images:
+        contents = images.find(dataset.images)
+        keys = [path.relative_to(dataset.images).as_posix() for path in contents]
+    else:
+        contents = keys = labels.read_lines(Path(str(dataset.texts)))
+    if not contents:
+        raise ConfigError(f"{dataset.images or dataset.texts} holds no {'images' if dataset.images else 'text'}")
+    found: tuple[Any, int | None] | None = labels.from_folders(keys) if dataset.images else None
+    if dataset.labels:
+        found = labels.from_csv(dataset.labels, keys, are_files=bool(dataset.images)), None
+    marks, classes = found or (itertools.repeat(None), None)
+    origins = map(str, contents) if dataset.images else (f"{dataset.texts}: '{text[:30]}'" for text in keys)
+    return [Item(*fields, classes) for fields in zip(contents, origins, marks)]
+
+
+def _from_npz(path: Path, signature: Signature) -> Iterator[Item]:
+    files = sorted(one for one in path.iterdir() if one.suffix.lower() == ".npz") if path.is_dir() else [path]
+    for file in files:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                names = [name.removesuffix(".npy") for name in archive.namelist()]
+                marks = next((name for name in names if name.lower() in ("labels", "label")), None)
+                keys = _named({name: name for name in names if name != marks}, signature, convert=str)
+                columns = [_npy_rows(archive, str(keys[spec.name]), spec.shape) for spec in signature.inputs]
+                answers = np.atleast_1d(np.load(archive.open(f"{marks}.npy"))) if marks else None
+                position = 0
+                for arrays in zip(*columns, strict=True):
+                    inputs = dict(zip(keys, arrays))
+                    count = len(arrays[0]) if splits_by_row(signature) else 1
+                    own = None if answers is None else answers[position : position + count]
+                    yield from _split(inputs, own, str(file), signature)
+                    position += count
+        except (OSError, ValueError, zipfile.BadZipFile) as error:
+            raise ConfigError(f"{file}: {brief(error, 200)}; save one array for each input with numpy.savez") from error
+
+
+def _npy_rows(archive: zipfile.ZipFile, name: str, declared: list[int | str]) -> Iterator[np.ndarray]:
+    """An array of samples, one at a time from the file, so that a large one is never whole in memory."""
+    with archive.open(f"{name}.npy") as file:
+        major, _ = np.lib.format.read_magic(file)
+        read_header = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
+        shape, fortran, dtype = read_header(file)
+        stacked = len(shape) > len(declared)
+        if dtype.hasobject:
+            raise ValueError(f"'{name}' holds Python objects")
+        if not stacked and (len(shape) < len(declared) or len(declared) < 2):
+            yield np.load(archive.open(f"{name}.npy")).reshape([1] * (len(declared) - len(shape)) + list(shape))
+            return
+        whole = np.load(archive.open(f"{name}.npy")) if fortran else None
+        for index in range(shape[0]):
+            size = int(np.prod(shape[1:])) * dtype.itemsize
+            row = whole[index] if whole is not None else np.frombuffer(file.read(size), dtype).reshape(shape[1:])
+            yield row if stacked else row[None]
+
+
+def _from_factory(reference: str, signature: Signature) -> Iterator[Item]:
+    try:
+        for index, value in enumerate(usercode.resolve(reference)()):
+            if index == MOST_FROM_A_FACTORY:
+                raise ConfigError(f"{reference} gave over {MOST_FROM_A_FACTORY} batches; set the data set's `limit`")
+            paired = (
+                isinstance(value, tuple | list)
+                and len(value) == 2
+                and (len(signature.inputs) == 1 or isinstance(value[0], Mapping))
+            )
+            given, answers = value if paired else (value, None)
+            named = _named(given, signature)
+            inputs = _with_batch_axis(named, signature)
+            first = signature.inputs[0].name
+            if answers is not None:
+                answers = (
+                    _array(answers)[None] if inputs[first].ndim > named[first].ndim else np.atleast_1d(_array(answers))
+                )
+            yield from _split(inputs, answers, reference, signature)
+    except EnginesmithError:
+        raise
+    except Exception as error:
+        raise EnginesmithError(f"the data factory failed: {usercode.blamed(error)}") from error
+
+
+def splits_by_row(signature: Signature) -> bool:
+    """Whether every input leads with the axis that counts samples."""
+    leading = {spec.shape[0] if spec.shape else None for spec in signature.inputs}
+    fixed = len(leading) == 1 and all(len(spec.shape) > 1 for spec in signature.inputs)
+    return leading == {signature.batch} if signature.batch else fixed
+
+
+def _split(inputs: Arrays, answers: np.ndarray | None, origin: str, signature: Signature) -> Iterable[Item]:
+    if not splits_by_row(signature):
+        return [Item(inputs, origin, answers)]
+    count = len(next(iter(inputs.values())))
+    if any(len(array) != count for array in (*inputs.values(), *([] if answers is None else [answers]))):
+        raise ConfigError(f"{origin}: the inputs and labels do not have the same number of samples")
+    rows = ({name: array[row : row + 1] for name, array in inputs.items()} for row in range(count))
+    return [Item(row, origin, None if answers is None else answers[index]) for index, row in enumerate(rows)]
+
+
+def _array(value: Any) -> np.ndarray:
+    return np.asarray(value.detach().cpu().numpy() if hasattr(value, "detach") else value)
+
+
+def _named(given: Any, signature: Signature, convert: Any = _array) -> dict[str, Any]:
+    names = [spec.name for spec in signature.inputs]
+    if not isinstance(given, Mapping):
+        given = dict(zip(names, given if isinstance(given, tuple | list) and len(names) > 1 else [given]))
+    elif len(given) == len(names) == 1:
+        given = {names[0]: next(iter(given.values()))}
+    if absent := [name for name in names if name not in given]:
+        raise ConfigError(
+            f"data: the samples have {listing(given) or 'nothing'}, and the model also takes {listing(absent)}"
+        )
+    return {name: convert(given[name]) for name in names}
+
+
+def _with_batch_axis(inputs: Arrays, signature: Signature) -> Arrays:
+    ranks = {spec.name: len(spec.shape) for spec in signature.inputs}
+    return {name: array[None] if array.ndim < ranks[name] else array for name, array in inputs.items()}

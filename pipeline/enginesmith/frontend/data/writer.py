@@ -1,0 +1,190 @@
+"""Turns a set's items into checked batches of inputs, and saves them."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from enginesmith.config.schema import Config, DataSet
+from enginesmith.core import usercode
+from enginesmith.core.errors import ConfigError, EnginesmithError
+from enginesmith.core.records import Exported, Prepared
+from enginesmith.core.samples import Arrays, Sample, SampleSet, corner, generate, point_of, within
+from enginesmith.frontend.data import datasets, images
+from enginesmith.frontend.data.datasets import Item
+from enginesmith.jobs import workers
+
+HOLD_OUT_EVERY, MOST_HELD_OUT = 5, 64
+SYNTHETIC = {"calibration": 24, "held_out": 8}
+_LARGEST_BATCH = 8
+
+
+class Writer:
+    def __init__(self, config: Config, exported: Exported, folder: Path) -> None:
+        self.config, self.folder, self.signature = config, folder, exported.signature
+        self.subject = _subject(config)
+        if self.subject.weights_hash() != exported.weights_hash:
+            raise EnginesmithError(
+                "the model has other weights each time that it is built; seed its factory, or give model.checkpoint"
+            )
+        self.preprocessor = datasets.preprocessor(config.data.preprocess, self.subject.source.preprocessor)
+        self.result = Prepared()
+        self.digests: dict[str, set[bytes]] = {role: set() for role in ("calibration", "held_out", "evaluation")}
+        self.extents: dict[str, tuple[float, float]] = {}
+        first = self.signature.inputs[0].shape[:1]
+        self.by_row = datasets.splits_by_row(self.signature)
+        batch = self.signature.dims[str(first[0])].sizes if self.by_row and self.signature.batch else None
+        self.sizes = list(batch or (first if self.by_row else [1]))
+
+    def split(self, dataset: DataSet) -> None:
+        """Some samples are kept from calibration, to judge it."""
+        held: list[Item] = []
+
+        def rest() -> Iterator[Item]:
+            for index, item in enumerate(datasets.items(dataset.model_copy(update={"labels": None}), self.signature)):
+                item.label = None
+                if index % HOLD_OUT_EVERY == 1 and len(held) < MOST_HELD_OUT:
+                    held.append(item)
+                else:
+                    yield item
+
+        self.write("calibration", rest())
+        if not held:
+            raise ConfigError("data.calibration has fewer than 2 samples; give a hundred or more")
+        self.write("held_out", held)
+
+    def synthesise(self) -> None:
+        rng, point = np.random.default_rng(3), corner(self.signature.dims, "opt")
+        point |= {self.signature.batch: 1} if self.by_row and self.signature.batch else {}
+        for role, count in SYNTHETIC.items():
+            calls = (generate(self.signature, point, rng) for _ in range(count))
+            self.write(
+                role, (Item({n: x[:1] if self.by_row else x for n, x in call.items()}, "generated") for call in calls)
+            )
+        self.result.stand_ins, self.extents = ["data"], {}
+
+    def write(self, role: str, items: Iterable[Item]) -> None:
+        saved = SampleSet(self.folder / role)
+        usable = [size for size in self.sizes if int(size) <= _LARGEST_BATCH] or self.sizes[:1]
+        # Judging sets come in several batch sizes, so that an engine which is wrong at one of them shows.
+        cycle = [usable[:2][-1]] if role == "calibration" else [usable[-1], usable[0], usable[(len(usable) - 1) // 3]]
+        for group in _groups(items, itertools.cycle(map(int, cycle))):
+            sample = Sample(self._inputs(group, role), kind=role)
+            if role != "calibration":
+                try:
+                    sample.outputs = self.subject.run(sample.inputs)
+                except Exception as error:
+                    raise EnginesmithError(f"the model fails on {group[0].origin}: {usercode.blamed(error)}") from error
+            if group[0].label is not None:
+                sample.labels = (
+                    np.stack([item.label for item in group]) if self.by_row else np.atleast_1d(group[0].label)
+                )
+                self._check_labels(sample, group)
+            saved.add(sample)
+            self.result.counts[role] = self.result.counts.get(role, 0) + len(group)
+            workers.progress(f"{role.replace('_', '-')}: {self.result.counts[role]} samples")
+        if not saved.files and role == "evaluation":
+            raise ConfigError("data.evaluation has no samples")
+
+    def _inputs(self, group: list[Item], role: str) -> Arrays:
+        contents, origin = [item.content for item in group], group[0].origin
+        if isinstance(contents[0], dict):
+            given = (
+                {name: np.concatenate([row[name] for row in contents]) for name in contents[0]}
+                if self.by_row
+                else contents[0]
+            )
+        else:
+            given = self._preprocessed(contents)
+        inputs = {}
+        for spec in self.signature.inputs:
+            if spec.name not in given:
+                raise ConfigError(
+                    f"data: the preprocessing gives nothing for input '{spec.name}'; use data.preprocess.factory"
+                )
+            array = np.asarray(given[spec.name])
+            array = array[0] if array.ndim == len(spec.shape) + 1 and len(array) == 1 else array
+            inputs[spec.name] = cast = array.astype(spec.dtype)
+            if not np.isfinite(cast).all() or ("float" not in spec.dtype and not np.array_equal(cast, array)):
+                raise ConfigError(
+                    f"{origin}: input '{spec.name}' holds NaN, infinity or values that are not {spec.dtype}"
+                )
+            low, high = self.extents.get(spec.name, (np.inf, -np.inf))
+            self.extents[spec.name] = (min(low, float(cast.min())), max(high, float(cast.max())))
+        for row, content in enumerate(contents):
+            parts = (array[row] if self.by_row else array for array in inputs.values())
+            self.digests[role].add(
+                hashlib.sha256(
+                    content.encode() if isinstance(content, str) else b"".join(p.tobytes() for p in parts)
+                ).digest()
+            )
+        if self.by_row:
+            rows = np.arange(next(int(size) for size in self.sizes if int(size) >= len(group))) % len(group)
+            inputs = {name: array[rows] for name, array in inputs.items()}
+        try:
+            point = point_of(self.signature, inputs)
+        except ConfigError as error:
+            raise ConfigError(f"{origin}: {error}; check data.preprocess") from None
+        if not within(point, self.signature.dims):
+            raise ConfigError(f"{origin}: its sizes {point} are outside `dims`")
+        return inputs
+
+    def _preprocessed(self, contents: list[Any]) -> Arrays:
+        kind = "images" if isinstance(contents[0], Path) else "texts"
+        if self.preprocessor is None or self.preprocessor.takes not in (kind, "either"):
+            keys = "its resize, mean and std, or a factory" if kind == "images" else "a factory that tokenises one text"
+            raise ConfigError(f"data.preprocess: this model does not say how {kind} become its inputs; give {keys}")
+        opened = [images.read(path) for path in contents] if kind == "images" else contents
+        try:
+            inputs = self.preprocessor.convert(opened, self.signature)
+        except EnginesmithError:
+            raise
+        except Exception as error:
+            raise EnginesmithError(f"preprocessing fails on {contents[0]}: {usercode.blamed(error)}") from error
+        self.result.preprocess = self.preprocessor.description
+        return inputs
+
+    def _check_labels(self, sample: Sample, group: list[Item]) -> None:
+        self.result.labelled = True
+        if self.config.accuracy.metric:
+            return
+        scores, labels = next(iter(sample.outputs.values())), np.asarray(sample.labels)
+        if scores.ndim != 2 or labels.ndim != 1:
+            raise ConfigError(
+                "top-1 needs a first output of [samples, classes] and one label a sample; give accuracy.metric"
+            )
+        if group[0].classes not in (None, scores.shape[1]):
+            raise ConfigError(
+                f"data.evaluation has {group[0].classes} class folders and the "
+                f"model {scores.shape[1]} classes, so their "
+                "order gives no labels; name the folders by class number, or give `labels`"
+            )
+        for item in group:
+            if isinstance(item.label, str) or not 0 <= item.label < scores.shape[1]:
+                raise ConfigError(
+                    f"{item.origin}: the label '{item.label}' is no class number from 0 to {scores.shape[1] - 1}"
+                )
+
+
+def _subject(config: Config) -> Any:
+    if config.model.kind == "onnx":
+        from enginesmith.frontend.export.from_onnx import OnnxSubject
+
+        return OnnxSubject(config)
+    from enginesmith.frontend.sources.subject import Subject
+
+    return Subject(config)
+
+
+def _groups(items: Iterable[Item], sizes: Iterator[int]) -> Iterator[list[Item]]:
+    def form(item: Item) -> Any:
+        return [array.shape for array in item.content.values()] if isinstance(item.content, dict) else None
+
+    for _, alike in itertools.groupby(items, form):
+        while group := list(itertools.islice(alike, next(sizes))):
+            yield group

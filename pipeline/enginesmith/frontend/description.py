@@ -1,0 +1,91 @@
+"""What `enginesmith init` can find out about a model."""
+
+from __future__ import annotations
+
+import inspect
+from pathlib import Path
+from typing import Any
+
+from enginesmith.config.schema import Config, Input
+from enginesmith.core.errors import ConfigError, EnginesmithError
+from enginesmith.core.records import Record
+from enginesmith.frontend.sources.base import DEFAULT_BATCH, Source
+
+
+class Description(Record):
+    inputs: dict[str, dict[str, Any]] = {}
+    dims: dict[str, dict[str, int] | None] = {}
+    unknown_inputs: list[str] = []
+    """Parameters whose shapes could not be found."""
+    guessed: bool = False
+    takes: str | None = None
+    preprocess: dict[str, Any] = {}
+    no_weights: str | None = None
+    needs_args: str | None = None
+
+
+def describe(config: Config) -> Description:
+    result = Description()
+    if config.model.kind == "onnx":
+        from enginesmith.compiler.graphs import files
+        from enginesmith.frontend.export import from_onnx
+
+        source = from_onnx.describe(files.load(Path(config.model.source)))
+    else:
+        from enginesmith.frontend.sources.on_cpu import OnCpu
+        from enginesmith.frontend.sources.subject import load_source
+
+        try:
+            source = load_source(config.model_copy(update={"stand_ins": True}), OnCpu())
+        except EnginesmithError as error:
+            if config.model.kind != "factory" or (isinstance(error, ConfigError) and "model.args" not in str(error)):
+                raise
+            return Description(needs_args=str(error), unknown_inputs=["x"])
+        if not source.inputs:
+            result.unknown_inputs = _parameters(source.module)
+            result.guessed = len(result.unknown_inputs) == 1 and _guess(source, result.unknown_inputs[0])
+    if source.inputs:
+        result.unknown_inputs = []
+    result.inputs = {name: spec.model_dump(mode="json", exclude_none=True) for name, spec in source.inputs.items()}
+    for size in (size for spec in source.inputs.values() for size in spec.shape if isinstance(size, str)):
+        dim = source.dims.get(size)
+        result.dims[size] = {"min": dim.min, "opt": dim.opt[0], "max": dim.max} if dim else None
+    if source.preprocessor:
+        result.takes, result.preprocess = source.preprocessor.takes, source.preprocessor.description
+    result.no_weights = source.stand_in
+    return result
+
+
+def _parameters(module: Any) -> list[str]:
+    if hasattr(module.forward, "schema"):
+        return [argument.name for argument in module.forward.schema.arguments[1:] if not argument.has_default_value()]
+    parameters = inspect.signature(module.forward).parameters.values()
+    return [p.name for p in parameters if p.default is p.empty and "VAR" not in p.kind.name] or ["x"]
+
+
+def _guess(source: Source, name: str) -> bool:
+    """Take the shape from the first layer, and keep it only if the model runs on it."""
+    import torch
+
+    weight = next((parameter for parameter in source.module.parameters() if parameter.ndim > 1), None)
+    if weight is None:
+        return False
+    sides = (
+        [[]]
+        if weight.ndim == 2
+        else [
+            [side] * (weight.ndim - 2) for side in (224, 256, 128, 64, 32, 28, 16) if side ** (weight.ndim - 2) < 2**19
+        ]
+    )
+    for extent in sides:
+        try:
+            with torch.no_grad():
+                source.module(torch.zeros(2, weight.shape[1], *extent))
+        except Exception:
+            continue
+        source.inputs, source.dims = (
+            {name: Input(shape=["batch", weight.shape[1], *extent], range=(-1, 1))},
+            {"batch": DEFAULT_BATCH},
+        )
+        return True
+    return False

@@ -1,0 +1,111 @@
+"""From an exporter's graph to the bundle's, and the comparison that accepts it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+from enginesmith.backends.onnxruntime import driver as onnxruntime
+from enginesmith.compiler.graphs import files, nodes, tidying
+from enginesmith.compiler.rewrites.driver import make_runnable
+from enginesmith.core.errors import EnginesmithError, brief
+from enginesmith.core.records import Point, Signature, TensorSpec
+from enginesmith.core.samples import Sample, SampleSet, describe, point_of
+from enginesmith.measure.parity import Limits
+
+DATA_SIZED = {"NonZero", "Unique", "Compress", "NonMaxSuppression"}
+
+
+@dataclass(frozen=True)
+class Miss:
+    point: Point
+    message: str
+
+
+def name_ports(model: ir.Model, signature: Signature, output_names: list[str]) -> None:
+    """Give inputs and outputs the config's names, and symbolic sizes the names of `dims`."""
+    graph = model.graph
+    if len(graph.outputs) != len(output_names):
+        raise EnginesmithError(f"the exporter made {len(graph.outputs)} outputs of the model's {len(output_names)}")
+    common.OutputFixPass()(model)
+    specs = {spec.name: spec for spec in signature.inputs}
+    by_name = all(value.name in specs for value in graph.inputs)  # the legacy exporter drops unused inputs
+    symbols: dict[str, int | str] = {}
+    for index, value in enumerate(graph.inputs):
+        spec = specs[value.name] if by_name else signature.inputs[index]
+        symbols |= {str(old): new for old, new in zip(value.shape or (), spec.shape) if not isinstance(old, int)}
+        value.name, value.shape = spec.name, shape_of(spec, signature)
+    for node in nodes.walk(model):
+        for value in node.outputs:
+            if value.shape is not None and not value.shape.is_static():
+                value.shape = ir.Shape([_renamed(size, symbols) for size in value.shape])
+    for index, name in enumerate(output_names):
+        if graph.outputs[index].producer() is None:  # a constant, or an input handed back
+            graph.append(copy := ir.node("Identity", [graph.outputs[index]]))
+            copy.outputs[0].type, copy.outputs[0].shape = copy.inputs[0].type, copy.inputs[0].shape
+            graph.outputs[index] = copy.outputs[0]
+        graph.outputs[index].name = name
+    common.NameFixPass()(model)
+
+
+def _renamed(size: Any, symbols: dict[str, int | str]) -> Any:
+    if isinstance(size, int) or size.value is None:
+        return size
+    return symbols.get(size.value) or re.sub(r"[^\W\d]\w*", lambda word: str(symbols.get(word[0], word[0])), size.value)
+
+
+def shape_of(spec: TensorSpec, signature: Signature) -> ir.Shape:
+    fixed = {name: dim.min for name, dim in signature.dims.items() if dim.min == dim.max}
+    return ir.Shape([fixed.get(size, size) if isinstance(size, str) else size for size in spec.shape])
+
+
+def finish(model: ir.Model, signature: Signature) -> None:
+    """Simplify, and drop the inputs that nothing reads."""
+    names = [value.name for value in model.graph.outputs]
+    tidying.simplify(model, fuse=True)
+    common.RemoveUnusedNodesPass()(model)
+    name_ports(model, signature, names)
+    for value in [value for value in model.graph.inputs if not nodes.is_used(value)]:
+        model.graph.inputs.remove(value)
+
+
+def data_sized_axes(model: ir.Model) -> set[tuple[str, int]]:
+    """The axes of outputs whose length may depend on the data."""
+    if not any(node.op_type in DATA_SIZED for node in nodes.walk(model)):
+        return set()
+    ports = model.graph.outputs
+    return {(v.name, axis) for v in ports for axis, size in enumerate(nodes.sizes(v) or [None] * 8) if size is None}
+
+
+def misses(graph: Path, signature: Signature, samples: SampleSet, limits: Limits) -> list[Miss]:
+    """Run the graph on ONNX Runtime, with whatever rewrites that needs, and compare it on every sample."""
+    model = files.load(graph)
+    if make_runnable(model):
+        with files.temporary(model) as runnable:
+            return compare(runnable, signature, samples, limits)
+    del model
+    return compare(graph, signature, samples, limits)
+
+
+def compare(graph: Path, signature: Signature, samples: Iterable[Sample], limits: Limits) -> list[Miss]:
+    try:
+        session = onnxruntime.open_graph(graph)
+    except Exception as error:
+        raise EnginesmithError(f"ONNX Runtime cannot load the graph: {brief(error, 300)}") from error
+    found = []
+    for sample in samples:
+        point = point_of(signature, sample.inputs)
+        try:
+            problem = limits.miss(session(sample.inputs), sample.outputs)
+        except Exception as error:
+            problem = f"the graph fails ({brief(error, 220)})"
+        if problem:
+            edge = "" if sample.kind == "random" else f" on the edge input '{sample.kind}'"
+            found.append(Miss(point, f"{problem} at {describe(point)}{edge}"))
+    return found

@@ -1,0 +1,58 @@
+"""Adaptive pooling with uneven or dynamic windows, one axis at a time."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from enginesmith.frontend.export.lowerings.splicing import same
+
+
+def _windows(size: Any, count: Any) -> tuple[Any, Any]:
+    """Where each of `count` windows starts and stops, as columns."""
+    index = torch.arange(count)[:, None]
+    return index * size // count, ((index + 1) * size + count - 1) // count
+
+
+def average(x: Any, sizes: Any) -> Any:
+    for axis, count in enumerate(sizes, x.ndim - len(sizes)):
+        if same(count, 1):
+            x = x.mean(axis, keepdim=True)
+        elif not same(count, x.shape[axis]):
+            start, stop = _windows(x.shape[axis], count)
+            at = torch.arange(x.shape[axis])
+            weights = ((at >= start) & (at < stop)).to(x.dtype) / (stop - start)
+            x = (x.transpose(axis, -1) @ weights.t()).transpose(axis, -1)
+    return x
+
+
+def maximum(x: Any, sizes: Any) -> tuple[Any, Any]:
+    """The maxima and their flat positions. The last axis goes first, so that ties go to the earliest position."""
+    spatial = x.shape[-len(sizes) :]
+    where = torch.arange(math.prod(spatial)).reshape(spatial).expand(x.shape)
+    for axis, count in reversed(list(enumerate(sizes, x.ndim - len(sizes)))):
+        size = x.shape[axis]
+        if same(count, size):
+            continue
+        start, stop = _windows(size, count)
+        width = (size + count - 1) // count + 1
+        at = torch.minimum(start + torch.arange(width), stop - 1).flatten()
+        x, where = (part.index_select(axis, at).unflatten(axis, (count, width)) for part in (x, where))
+        x, best = x.max(axis + 1)
+        where = where.gather(axis + 1, best.unsqueeze(axis + 1)).squeeze(axis + 1)
+    return x, where
+
+
+def _is_even(x: Any, sizes: Any) -> bool:
+    pairs = zip(x.shape[-len(sizes) :], sizes)
+    return all(isinstance(size, int) and isinstance(count, int) and size % count == 0 for size, count in pairs)
+
+
+def _average(x: Any, sizes: Any) -> Any:
+    return NotImplemented if _is_even(x, sizes) or all(same(count, 1) for count in sizes) else average(x, sizes)
+
+
+TABLE = {f"adaptive_avg_pool{rank}d": _average for rank in (1, 2, 3)} | {"_adaptive_avg_pool2d": _average}
+TABLE |= {f"adaptive_max_pool{rank}d": maximum for rank in (1, 2, 3)}

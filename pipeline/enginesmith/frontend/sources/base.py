@@ -1,0 +1,90 @@
+"""What every source gives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from enginesmith.config.schema import Config, Input, dims_misfit
+from enginesmith.core.errors import ConfigError, EnginesmithError, brief, suggest
+from enginesmith.core.records import Signature, TensorSpec
+from enginesmith.core.samples import Arrays
+from enginesmith.core.targets import Dim
+
+DEFAULT_BATCH = Dim(min=1, max=8)
+
+
+@dataclass
+class Preprocessor:
+    """Turns a batch of PIL images or of texts into inputs."""
+
+    takes: str
+    convert: Callable[[list[Any], Signature], Arrays]
+    description: dict[str, Any]
+
+
+@dataclass
+class Source:
+    module: Any = None
+    inputs: dict[str, Input] = field(default_factory=dict)
+    """As far as the model itself tells them."""
+    dims: dict[str, Dim] = field(default_factory=dict)
+    call_args: dict[str, Any] = field(default_factory=dict)
+    preprocessor: Preprocessor | None = None
+    random_weights: bool = False
+    stand_in: str | None = None
+    """Why the real weights could not be had."""
+    warnings: list[str] = field(default_factory=list)
+
+    def signature(self, config: Config) -> Signature:
+        """The config's inputs, with what it leaves out taken from the model."""
+        inputs = config.inputs or self.inputs
+        if not inputs:
+            raise ConfigError(
+                "inputs: this model does not tell its inputs; give each parameter of forward(), such as "
+                "inputs: {x: {shape: [batch, 3, 224, 224]}}"
+            )
+        specs = []
+        for name, given in inputs.items():
+            found = self.inputs.get(name, given)
+            dtype = given.dtype if "dtype" in given.model_fields_set else found.dtype
+            bounds = given.range or (found.range if found.dtype == dtype else None)
+            specs.append(TensorSpec(name=name, dtype=dtype, shape=given.shape, range=bounds))
+        named = dict.fromkeys(size for spec in specs for size in spec.shape if isinstance(size, str))
+        for name in config.dims.keys() - named.keys():
+            raise ConfigError(f"dims.{name}: no input has this size; {suggest(name, named)}")
+        dims = config.dims | {name: self.dims.get(name) for name in named if name not in config.dims}
+        for name in (name for name, dim in dims.items() if dim is None):
+            raise ConfigError(
+                f"dims: the model's size '{name}' needs a range; add dims: {{{name}: {{min: 1, max: 8}}}}"
+            )
+        signature = Signature.model_validate({"inputs": specs, "dims": dims})
+        for target in config.targets:
+            if why := dims_misfit(target, signature.dims):
+                raise ConfigError(f"target {target.name}: dims: {why}")
+        return signature
+
+
+def from_hub(config: Config, create: Callable[[bool], Any]) -> Source:
+    """`create(pretrained)`, going on with random weights where the config allows stand-ins."""
+    model = config.model
+    if not model.pretrained or model.checkpoint:
+        return Source(create(False), random_weights=True)
+    try:
+        return Source(create(True))
+    except EnginesmithError:
+        raise
+    except Exception as error:  # each hub client has its own kinds
+        module = create(False)  # if this fails too, the weights were not the trouble
+        why = f"the trained weights of {model.source} cannot be had ({brief(error, 110)})"
+        if not config.stand_ins:
+            advice = "Give model.checkpoint, or set stand_ins: true for a trial run on random weights"
+            raise EnginesmithError(f"{why}. {advice}") from error
+        return Source(module, random_weights=True, stand_in=why)
+
+
+def normalised_range(mean: Any, std: Any) -> tuple[float, float]:
+    """The values that pixels from 0 to 1 take."""
+    ends = [(pixel - m) / s for m, s in zip(mean, std) for pixel in (0, 1)]
+    return round(min(ends) - 0.005, 2), round(max(ends) + 0.005, 2)

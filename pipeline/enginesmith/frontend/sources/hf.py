@@ -1,0 +1,133 @@
+"""hf:ID, a text, vision or audio model of the transformers library. What is deployed is one forward pass."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import torch
+
+from enginesmith.config.schema import Config, Input
+from enginesmith.core import host
+from enginesmith.core.errors import EnginesmithError, brief, listing
+from enginesmith.core.records import Signature
+from enginesmith.core.samples import Arrays
+from enginesmith.core.targets import Dim
+from enginesmith.frontend.sources.base import DEFAULT_BATCH, Preprocessor, Source, from_hub, normalised_range
+
+try:
+    import transformers
+except ImportError as error:
+    raise EnginesmithError(f"hf: sources need the hf extra: {host.install_command('transformers')}") from error
+
+
+def load(name: str, config: Config) -> Source:
+    args = dict(config.model.args)
+    location: dict[str, Any] = {key: args[key] for key in ("revision", "subfolder", "trust_remote_code") if key in args}
+    try:
+        settings = transformers.AutoConfig.from_pretrained(name, **{"trust_remote_code": False} | args)
+    except Exception as error:
+        raise EnginesmithError(f"cannot read the configuration of hf:{name}: {brief(error, 250)}") from error
+    kind = getattr(transformers, (settings.architectures or ["AutoModel"])[0], transformers.AutoModel)
+    untrained: list[str] = []
+
+    def create(pretrained: bool) -> Any:
+        if not pretrained:
+            return (getattr(kind, "from_config", None) or kind)(settings).float()
+        module, loaded = kind.from_pretrained(
+            name, config=settings, dtype=torch.float32, output_loading_info=True, **location
+        )
+        untrained.extend(sorted(loaded["missing_keys"]))
+        return module
+
+    source = from_hub(config, create)
+    if untrained:
+        source.warnings.append(f"hf:{name} has no weights for {listing(untrained)}, which are therefore random")
+    parameters = inspect.signature(source.module.forward).parameters
+    if not config.model.method and ("use_cache" in parameters or getattr(settings, "use_cache", False)):
+        source.call_args["use_cache"] = False
+    source.dims["batch"] = DEFAULT_BATCH
+    if "input_ids" in parameters:
+        _text(source, name, location, parameters)
+    if "pixel_values" in parameters:
+        _vision(source, name, location)
+    if "input_values" in parameters:
+        source.inputs["input_values"] = Input(shape=["batch", "samples"])
+        source.dims["samples"] = Dim(min=4000, opt=[16000], max=48000)
+    if (
+        "input_features" in parameters
+        and hasattr(settings, "num_mel_bins")
+        and hasattr(settings, "max_source_positions")
+    ):
+        source.inputs["input_features"] = Input(
+            shape=["batch", settings.num_mel_bins, 2 * settings.max_source_positions]
+        )
+    if "decoder_input_ids" in parameters:
+        source.inputs["decoder_input_ids"] = _tokens(settings.get_text_config(decoder=True), "decoder_length")
+        source.dims["decoder_length"] = Dim(min=1, opt=[8], max=32)
+    return source
+
+
+def _tokens(settings: Any, length: str) -> Input:
+    return Input(shape=["batch", length], dtype="int64", range=(0, settings.vocab_size - 1))
+
+
+def _companion(loader: Any, name: str, location: dict[str, Any]) -> Any:
+    """A tokenizer or an image processor. A model may come without, and then needs data.preprocess."""
+    try:
+        return loader.from_pretrained(name, **{"trust_remote_code": False} | location)
+    except (OSError, ValueError, ImportError, TypeError) as error:
+        print(f"no {loader.__name__}: {error}")
+        return None
+
+
+def _text(source: Source, name: str, location: dict[str, Any], parameters: Any) -> None:
+    settings = source.module.config.get_text_config()
+    tokenizer = _companion(transformers.AutoTokenizer, name, location)
+    source.inputs["input_ids"] = _tokens(settings, "length")
+    extras = {"attention_mask": 1, "token_type_ids": getattr(settings, "type_vocab_size", 1) - 1}
+    for key, top in extras.items():
+        if key in parameters and top > 0 and (tokenizer is None or key in tokenizer.model_input_names):
+            source.inputs[key] = Input(shape=["batch", "length"], dtype="int64", range=(0, top))
+    longest = min(getattr(settings, "max_position_embeddings", 128), 128)
+    source.dims["length"] = Dim(min=1, opt=[min(32, longest)], max=longest)
+
+    def convert(texts: list[Any], signature: Signature) -> Arrays:
+        size = next(spec for spec in signature.inputs if spec.name == "input_ids").shape[1]
+        lengths = signature.dims[size].sizes if isinstance(size, str) else range(size, size + 1)
+        needed = max(map(len, tokenizer(texts, truncation=True, max_length=lengths[-1])["input_ids"]))
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        length = next(length for length in lengths if length >= needed)
+        return dict(tokenizer(texts, truncation=True, padding="max_length", max_length=length, return_tensors="np"))
+
+    if tokenizer is not None:
+        source.preprocessor = Preprocessor("texts", convert, {"tokenizer": type(tokenizer).__name__, "from": name})
+
+
+def _vision(source: Source, name: str, location: dict[str, Any]) -> None:
+    from PIL import Image
+
+    processor = _companion(transformers.AutoImageProcessor, name, location)
+    settings = getattr(source.module.config, "vision_config", source.module.config)
+    if processor is None:
+        if isinstance(side := getattr(settings, "image_size", None), int):
+            source.inputs["pixel_values"] = Input(shape=["batch", getattr(settings, "num_channels", 3), side, side])
+        return
+    shape = processor(Image.new("RGB", (512, 512)), return_tensors="pt")["pixel_values"].shape[1:]
+    bounds = (
+        normalised_range(processor.image_mean, processor.image_std)
+        if getattr(processor, "do_normalize", False)
+        else None
+    )
+    source.inputs["pixel_values"] = Input(shape=["batch", *shape], range=bounds)
+
+    def convert(images: list[Any], signature: Signature) -> Arrays:
+        pixels = processor(images, return_tensors="pt")["pixel_values"]
+        sides = next(spec for spec in signature.inputs if spec.name == "pixel_values").shape[-2:]
+        allowed = [signature.dims[side].sizes if isinstance(side, str) else [side] for side in sides]
+        fitted = [min(sizes, key=lambda size: abs(size - have)) for sizes, have in zip(allowed, pixels.shape[-2:])]
+        if fitted != list(pixels.shape[-2:]):
+            pixels = torch.nn.functional.interpolate(pixels, fitted, mode="bilinear", antialias=True)
+        return {"pixel_values": pixels.numpy()}
+
+    source.preprocessor = Preprocessor("images", convert, processor.to_dict())

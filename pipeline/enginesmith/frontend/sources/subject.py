@@ -1,0 +1,204 @@
+"""The thing to deploy: a loaded model, called with named inputs and giving named tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import hashlib
+import importlib
+import inspect
+import operator
+import random
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from enginesmith.config.schema import HUBS, Config
+from enginesmith.core import usercode
+from enginesmith.core.errors import ConfigError, EnginesmithError, listing, suggest
+from enginesmith.core.samples import Arrays
+from enginesmith.frontend.sources import checkpoints, factory, random_weights, saved
+from enginesmith.frontend.sources.base import Source
+from enginesmith.frontend.sources.on_cpu import OnCpu
+
+
+class Stop(BaseException):
+    """Not an Exception, so that the model's own handlers let it pass."""
+
+
+def seed(number: int) -> None:
+    random.seed(number)
+    np.random.seed(number)
+    torch.manual_seed(number)
+
+
+def load_source(config: Config, on_cpu: OnCpu) -> Source:
+    model = config.model
+    sys.path[:0] = map(str, model.python_path)
+    seed(0)
+    try:
+        if model.kind in HUBS:
+            source = importlib.import_module(f"enginesmith.frontend.sources.{model.kind}").load(
+                model.source.partition(":")[2], config
+            )
+        elif model.kind == "factory":
+            with on_cpu.active():
+                source = factory.load(model.source, config)
+        else:
+            source = (saved.load_program if model.kind == "pt2" else saved.load_script)(model.source)
+    except EnginesmithError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise EnginesmithError(f"cannot build the model {model.source}: {usercode.blamed(error)}") from error
+    while isinstance(source.module, torch.nn.DataParallel) or hasattr(source.module, "_orig_mod"):
+        source.module = getattr(source.module, "_orig_mod", None) or source.module.module
+    if model.checkpoint and model.checkpoint.is_file():
+        checkpoints.load_into(source.module, model.checkpoint, model)
+        source.random_weights = False
+    elif model.checkpoint:
+        source.random_weights, source.stand_in = True, f"the checkpoint {model.checkpoint} does not exist"
+    source.module.eval()
+    return source
+
+
+class Subject(torch.nn.Module):
+    """Tracers call it with tensors in the signature's order; `run` takes and gives named arrays."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.on_cpu = OnCpu()
+        self.source: Source = load_source(config, self.on_cpu)
+        self.signature = self.source.signature(config)
+        self.model = self.source.module
+        self.method, self.until = config.model.method, config.model.until
+        self.selection = config.outputs
+        self.call_args = self.source.call_args | config.model.call_args
+        self.by_position = self._match_parameters()
+        self.training = False
+        self.output_names: list[str] = []
+        if self.source.random_weights:
+            random_weights.liven(self)
+
+    def entry(self) -> Any:
+        if not self.method or self.method == "forward":
+            return self.model
+        try:
+            return operator.attrgetter(self.method)(self.model)
+        except AttributeError:
+            known = [name for name, _ in self.model.named_modules()] + [n for n in dir(self.model) if "forward_" in n]
+            raise ConfigError(
+                f"model.method: the model has no '{self.method}'; {suggest(self.method, known)}"
+            ) from None
+
+    def _match_parameters(self) -> bool:
+        """Whether inputs go by position, as they must for *args, and may for torch's own layers."""
+        function = getattr(self.entry(), "forward", self.entry())
+        names = [spec.name for spec in self.signature.inputs]
+        if hasattr(function, "schema"):
+            return not set(names) <= {argument.name for argument in function.schema.arguments}
+        if isinstance(self.model, saved.Program):
+            parameters = {name: inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in self.model.names}
+        else:
+            parameters = dict(inspect.signature(function).parameters)
+        kinds = {parameter.kind.name for parameter in parameters.values()}
+        if "POSITIONAL_ONLY" in kinds:
+            return True
+        if not set(names) <= parameters.keys() and (
+            "VAR_POSITIONAL" in kinds or function.__module__.startswith("torch.")
+        ):
+            return True
+        required = [name for name, p in parameters.items() if p.default is p.empty and "VAR" not in p.kind.name]
+        absent = [name for name in required if name not in names and name not in self.call_args]
+        for key, given in (("inputs", names), ("model.call_args", self.call_args)):
+            for name in given:
+                if name not in parameters and ("VAR_KEYWORD" not in kinds or absent):
+                    raise ConfigError(f"{key}.{name}: forward() has no such parameter; {suggest(name, parameters)}")
+        if absent:
+            raise ConfigError(f"inputs: forward() also needs {listing(absent)}; add it there or to model.call_args")
+        return False
+
+    def forward(self, *tensors: Any) -> tuple[Any, ...]:
+        with self.on_cpu.active() if self.on_cpu.line else contextlib.nullcontext(), self._stopping() as stopped:
+            if self.by_position:
+                result = self.entry()(*tensors, **self.call_args)
+            else:
+                result = self.entry()(
+                    **{spec.name: x for spec, x in zip(self.signature.inputs, tensors)}, **self.call_args
+                )
+        named = self._named(stopped[0] if stopped else result)
+        self.output_names[:] = named
+        return tuple(torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in named.values())
+
+    @contextlib.contextmanager
+    def _stopping(self) -> Iterator[list[Any]]:
+        """Ends the call after the submodule `until`, whose result goes into the list."""
+        stopped: list[Any] = []
+        if self.until is None:
+            yield stopped
+            return
+        known = dict(self.model.named_modules())
+        if self.until not in known:
+            raise ConfigError(f"model.until: the model has no submodule '{self.until}'; {suggest(self.until, known)}")
+
+        def stop(module: Any, args: Any, result: Any) -> None:
+            stopped.append(result)
+            raise Stop
+
+        with known[self.until].register_forward_hook(stop), contextlib.suppress(Stop):
+            yield stopped
+        if not stopped:
+            raise ConfigError(f"model.until: forward() never calls '{self.until}'")
+
+    def _named(self, result: Any) -> dict[str, Any]:
+        taken = {spec.name for spec in self.signature.inputs}
+        named = {}
+        for index, (path, tensor) in enumerate(tensors_in(result)):
+            name = ".".join(map(str, path)) if any(isinstance(key, str) for key in path) else f"output_{index}"
+            named[f"{name}_out" if name in taken else name] = tensor
+        if not named:
+            raise EnginesmithError(f"the model returns a {type(result).__name__} with no tensor in it")
+        for name in self.selection.keys() - named.keys():
+            raise ConfigError(f"outputs.{name}: the model has no such output; {suggest(name, named)}")
+        return {new: named[old] for old, new in self.selection.items()} or named
+
+    def tensors(self, inputs: Arrays) -> tuple[Any, ...]:
+        return tuple(torch.from_numpy(inputs[spec.name].copy()) for spec in self.signature.inputs)
+
+    def run(self, inputs: Arrays) -> Arrays:
+        with torch.no_grad():
+            try:
+                results = self(*self.tensors(inputs))
+            except (AssertionError, RuntimeError, TypeError) as error:
+                if self.on_cpu.line or not any(word in str(error) for word in ("CUDA", "NVIDIA", "cuda")):
+                    raise
+                self.on_cpu.line = usercode.line_of(error) or "forward"
+                results = self(*self.tensors(inputs))
+        arrays = (x.detach().float() if x.dtype == torch.bfloat16 else x.detach() for x in results)
+        return {name: np.array(x.numpy(), order="C") for name, x in zip(self.output_names, arrays)}
+
+    def weights_hash(self) -> str:
+        digest = hashlib.sha256()
+        for tensor in self.model.state_dict().values():
+            if torch.is_tensor(tensor) and not tensor.is_quantized and tensor.layout == torch.strided:
+                digest.update(tensor.detach().resolve_conj().contiguous().reshape(-1).view(torch.uint8).numpy())
+        return digest.hexdigest()
+
+
+def tensors_in(value: Any, path: tuple[str | int, ...] = ()) -> Iterator[tuple[tuple[str | int, ...], Any]]:
+    """The tensors of a nested result in order, each with the keys that lead to it."""
+    items: Any = ()
+    if isinstance(value, torch.Tensor):
+        yield path, value
+    elif isinstance(value, Mapping):
+        items = ((str(key), item) for key, item in value.items())
+    elif isinstance(value, list | tuple):
+        items = zip(getattr(value, "_fields", range(len(value))), value)
+    elif dataclasses.is_dataclass(value):
+        items = ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
+    elif hasattr(value, "__dict__") and not callable(value) and len(path) < 4:
+        items = ((key, item) for key, item in vars(value).items() if not key.startswith("_"))
+    for key, item in items:
+        yield from tensors_in(item, (*path, key))

@@ -1,0 +1,45 @@
+"""timm:NAME"""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import numpy as np
+import timm
+
+from enginesmith.config.schema import Config, Input
+from enginesmith.core.errors import ConfigError, suggest
+from enginesmith.core.records import Signature
+from enginesmith.core.samples import Arrays
+from enginesmith.frontend.sources.base import DEFAULT_BATCH, Preprocessor, Source, from_hub, normalised_range
+
+
+def load(name: str, config: Config) -> Source:
+    if ":" not in name:  # hf-hub:ID is timm's own form
+        if not timm.is_model(name):
+            raise ConfigError(f"model.source: timm has no model '{name}'; {suggest(name, timm.list_models())}")
+        tagged = timm.list_pretrained(f"{name.partition('.')[0]}.*")
+        if "." in name and name not in tagged:
+            raise ConfigError(f"model.source: timm has no weights '{name}'; {suggest(name, tagged)}")
+    args = config.model.args
+    source = from_hub(config, lambda pretrained: timm.create_model(name, pretrained=pretrained, **args))
+    recipe = timm.data.resolve_data_config({key: args.get(key) for key in ("in_chans",)}, model=source.module)
+    size = args.get("img_size", recipe["input_size"][1:])
+    channels, (height, width) = recipe["input_size"][0], (size, size) if isinstance(size, int) else size
+    if channels != len(recipe["mean"]):
+        recipe |= {key: [float(np.mean(recipe[key]))] * channels for key in ("mean", "std")}
+
+    def convert(images: list[Any], signature: Signature) -> Arrays:
+        spec = signature.inputs[0]
+        sides = [side if isinstance(side, int) else signature.dims[side].opt[0] for side in spec.shape[-2:]]
+        recipe["input_size"] = (channels, *sides)
+        transform = timm.data.create_transform(**recipe)
+        return {spec.name: np.stack([transform(image.convert("L" if channels == 1 else "RGB")) for image in images])}
+
+    bounds = normalised_range(recipe["mean"], recipe["std"])
+    parameter = next(iter(inspect.signature(source.module.forward).parameters))
+    source.inputs = {parameter: Input(shape=["batch", channels, height, width], range=bounds)}
+    source.dims = {"batch": DEFAULT_BATCH}
+    source.preprocessor = Preprocessor("images", convert, recipe)
+    return source

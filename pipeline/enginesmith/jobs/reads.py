@@ -1,0 +1,86 @@
+"""Records what users' code reads while a job runs, so that the cache notices when any of it changes."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import pkgutil
+import sys
+import sysconfig
+from dataclasses import dataclass, field
+from typing import Any
+
+from enginesmith.core import storage, usercode
+
+_SYSTEM = ("/proc", "/sys", "/dev", "/etc", "/usr/lib", "/usr/share", "/lib", "/run")
+_BOOKKEEPING = ("importlib", "linecache", "tokenize", "pkgutil", "tempfile", "shutil", "filelock", "inspect", "ctypes")
+
+
+@dataclass
+class Reads:
+    files: set[str] = field(default_factory=set)
+    """Read, or only looked for."""
+    listings: set[str] = field(default_factory=set)
+    variables: set[str] = field(default_factory=set)
+    arrived: set[str] = field(default_factory=set)
+    """Moved into place by the job itself, as a download is."""
+
+
+def tracked(job: str, *args: Any) -> tuple[Any, Reads]:
+    """Run a job in this worker process, which keeps the hooks until it ends."""
+    reads, written = Reads(), set[str]()
+    ours = (
+        sysconfig.get_path("stdlib"),
+        sysconfig.get_path("purelib"),
+        str(storage.cache_root()),
+        str(storage.PACKAGE),
+    )
+    ignored = tuple(f"{folder}/" for folder in (*_SYSTEM, *ours))
+
+    def note(into: set[str], path: Any) -> None:
+        if not isinstance(path, str | os.PathLike) or f"{(name := os.path.abspath(path))}/".startswith(ignored):
+            return
+        frame: Any = sys._getframe(2)
+        while frame.f_back and frame.f_globals.get("__name__") in ("os", "genericpath", "posixpath", "pathlib", "glob"):
+            frame = frame.f_back
+        if not str(frame.f_globals.get("__name__")).lstrip("_").removeprefix("frozen_").startswith(_BOOKKEEPING):
+            into.add(str(name))
+
+    def audit(event: str, details: tuple[Any, ...]) -> None:
+        if event == "open":
+            note(written if details[2] & (os.O_WRONLY | os.O_RDWR) else reads.files, details[0])
+        elif event == "os.rename" and isinstance(details[1], str):
+            reads.arrived.add(os.path.realpath(details[1]))
+        elif event in ("os.listdir", "os.scandir"):
+            note(reads.listings, details[0])
+
+    def noting(function: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            note(reads.files, next(iter([*args, *kwargs.values()]), None))
+            return function(*args, **kwargs)
+
+        return call
+
+    lookup = type(os.environ).__getitem__
+
+    def variable(environment: Any, name: str) -> Any:
+        frame: Any = sys._getframe(1)
+        while frame.f_code.co_filename.startswith("<frozen"):  # os.getenv and Mapping.get
+            frame = frame.f_back
+        if usercode.is_user_file(frame.f_code.co_filename) and "-packages" not in frame.f_code.co_filename:
+            reads.variables.add(name)
+        return lookup(environment, name)
+
+    sys.addaudithook(audit)
+    os.stat = noting(os.stat)
+    type(os.environ).__getitem__ = variable  # type: ignore[method-assign]
+    if importlib.util.find_spec("safetensors"):  # it opens files outside Python
+        import safetensors
+
+        safetensors.safe_open = noting(safetensors.safe_open)
+    result = pkgutil.resolve_name(job)(*args)
+    sources = (vars(module).get("__file__") for module in list(sys.modules.values()) if hasattr(module, "__dict__"))
+    code = {file for file in sources if isinstance(file, str) and file.endswith(".py") and usercode.is_user_file(file)}
+    return result, Reads(
+        (reads.files | code) - written, set(reads.listings), set(reads.variables), reads.arrived | written
+    )

@@ -1,0 +1,1 @@
+"""Opening and choosing the engines of an output folder."""

@@ -1,0 +1,178 @@
+"""`enginesmith.load`: runs what a deploy made, with one runtime and neither torch nor the model's code."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from enginesmith import backends
+from enginesmith.core import folders, host, storage
+from enginesmith.core.errors import ConfigError, EnginesmithError, listing, suggest
+from enginesmith.core.records import Report, Signature, TargetReport
+from enginesmith.core.samples import Arrays, point_of
+from enginesmith.core.targets import Target
+from enginesmith.runtime import ranking
+
+
+class Engine:
+    """Named NumPy arrays in and out. The caller owns the results, and calls are thread-safe."""
+
+    def __init__(self, runner: backends.Runner, signature: Signature, target: TargetReport) -> None:
+        self._runner: backends.Runner | None = runner
+        self._signature = signature
+        self.name, self.backend, self.precision = target.name, target.backend, target.precision
+        self.inputs, self.outputs, self.dims = signature.inputs, signature.outputs, signature.dims
+        self._input_types = {spec.name: np.dtype(spec.dtype) for spec in signature.inputs}
+        self._output_types = {spec.name: np.dtype(spec.dtype) for spec in signature.outputs}
+        self._accepted: tuple[tuple[int, ...], ...] | None = None
+
+    def __call__(self, inputs: Mapping[str, Any]) -> Arrays:
+        runner = self._runner
+        if runner is None:
+            raise EnginesmithError("the engine is closed")
+        if not isinstance(inputs, Mapping) or inputs.keys() != self._input_types.keys():
+            given = listing(inputs) if isinstance(inputs, Mapping) else f"a {type(inputs).__name__}"
+            raise ConfigError(
+                f"the engine takes a dictionary of {listing(self._input_types, 20)}, and got {given or 'nothing'}"
+            )
+        arrays = {name: _converted(name, inputs[name], dtype) for name, dtype in self._input_types.items()}
+        shapes = tuple(array.shape for array in arrays.values())
+        if shapes != self._accepted:
+            for name, size in point_of(self._signature, arrays).items():
+                if size not in self.dims[name].sizes:
+                    raise ConfigError(
+                        f"{name}={size} is outside this engine's dims: it was verified for {self.dims[name]}"
+                    )
+            self._accepted = shapes
+        results = runner(arrays)
+        return {name: results[name].astype(dtype, copy=False) for name, dtype in self._output_types.items()}
+
+    def close(self) -> None:
+        runner, self._runner = self._runner, None
+        if runner is not None:
+            runner.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _converted(name: str, given: Any, dtype: np.dtype[Any]) -> np.ndarray:
+    array = np.asarray(given)
+    if array.dtype == dtype:
+        return array
+    with np.errstate(invalid="ignore"):
+        converted = array.astype(dtype) if array.dtype.kind in "biuf" else None
+    if converted is None or (dtype.kind != "f" and not np.array_equal(converted, array)):
+        raise ConfigError(f"input '{name}' must be {dtype}, and its {array.dtype} values do not fit that")
+    return converted
+
+
+def read_report(folder: Path) -> Report:
+    if not (folder / "report.json").is_file():
+        raise ConfigError(f"{folder} holds no report.json; give the output folder of a deploy")
+    return Report.read(folder / "report.json")
+
+
+def host_reports(folder: Path, report: Report) -> Iterator[tuple[Path, Report]]:
+    """What `bench` added on each kind of host, less any target whose graph a later deploy has replaced."""
+    graphs = {target.name: target.graph_files for target in report.targets}
+    for path in sorted(folder.glob("hosts/*/report.json")):
+        added = Report.read(path)
+        added.targets = [
+            t for t in added.targets if graphs.get(t.name) and (t.status == "failed" or t.graph_files == graphs[t.name])
+        ]
+        if added.model_hash == report.model_hash:
+            yield path.parent, added
+
+
+def check_files(folder: Path, hashes: dict[str, str]) -> None:
+    for name, digest in hashes.items():
+        path = folders.inside(folder, name)
+        if not path.is_file() or storage.file_hash(path) != digest:
+            state = "is not the file that was verified: its hash differs" if path.is_file() else "is missing"
+            raise EnginesmithError(f"{path} {state}. Copy the folder again, or deploy again")
+
+
+def load(
+    folder: str | os.PathLike[str],
+    target: str | None = None,
+    device: str | None = None,
+    *,
+    allow_stand_ins: bool = False,
+) -> Engine:
+    """Open an engine of an output folder: `target`, or else the fastest verified one that can run on this host."""
+    root = Path(folder).resolve()
+    if not root.is_dir():
+        raise ConfigError(f"{folder} is not a folder; give the output folder of a deploy")
+    with folders.locked(root, writing=False):
+        report = read_report(root)
+        names = [one.name for one in report.targets]
+        if target is not None and target not in names:
+            raise ConfigError(f"{folder} has no target '{target}'; {suggest(target, names)}")
+        refusals: dict[str, str] = {}
+        for record in _candidates(root, report):
+            if target not in (None, record.name):
+                continue
+            settings = _settings(record, device)
+            if reason := _refusal(record, settings, folder, allow_stand_ins):
+                refusals.setdefault(record.name, reason)
+                continue
+            assert settings is not None
+            check_files(root, record.files)
+            runner = backends.backend(record.backend).open_artifact(
+                folders.inside(root, str(record.artifact)), settings
+            )
+            return Engine(runner, report.signature.narrowed(settings), record)
+    reasons = "".join(f"\n  {name}: {reason}" for name, reason in refusals.items())
+    raise EnginesmithError(f"no engine in {folder} can be used here:{reasons}")
+
+
+def _candidates(root: Path, report: Report) -> list[TargetReport]:
+    """Best first. What was measured on this kind of processor outranks, and overrules, what was measured elsewhere."""
+    reports = [*host_reports(root, report), (root, report)]
+    alike = [(home, one) for home, one in reports if one.host.get("cpu") == host.cpu()]
+    failed = [
+        target for _, one in alike for target in one.targets if target.status == "failed" and target.device == "cpu"
+    ]
+    near, every = (
+        [t for _, one in group for t in one.targets if t.name not in {f.name for f in failed}]
+        for group in (alike, reports)
+    )
+    on_gpu = [target for target in every if target.device != "cpu" and target not in near]
+    return [*ranking.by_latency(near + on_gpu), *ranking.by_latency(every), *failed, *every]
+
+
+def _settings(record: TargetReport, device: str | None) -> Target | None:
+    settings = record.target()
+    moved = settings.model_copy(update={"device": device.lower()}) if device else settings
+    return moved if moved.device_kind == settings.device_kind else None
+
+
+def _refusal(record: TargetReport, settings: Target | None, folder: object, allow_stand_ins: bool) -> str | None:
+    bench = f"run `enginesmith bench {folder}` on this host"
+    if record.status == "failed":
+        return f"it failed: {record.reason}"
+    if record.stand_ins and not allow_stand_ins:
+        return (
+            f"it was built on stand-in {' and '.join(record.stand_ins)} and is not "
+            "fit to ship; pass allow_stand_ins=True to try it"
+        )
+    if settings is None:
+        return f"it runs on {record.device}"
+    if record.status != "verified":
+        return f"it has not been verified on a GPU ({record.reason}); {bench}"
+    able = backends.backend(record.backend).probe(settings)
+    if not able.run:
+        return able.reason
+    if able.hardware != record.hardware:
+        return f"it was verified on {record.hardware}, not on {able.hardware}; {bench}"
+    if settings.is_tensorrt and able.version != record.version and not settings.options.version_compatible:
+        return f"it was built with {record.backend} {record.version}, and this host has {able.version}; {bench}"
+    return None

@@ -1,0 +1,125 @@
+"""The arithmetic behind our INT8 recipes."""
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+from enginesmith.compiler.graphs import nodes, tidying
+from enginesmith.compiler.precision import calibration, equalising, qdq, weights
+from enginesmith.core import host
+from enginesmith.core.targets import Target
+
+from tests.compiler.test_rewrites import run
+
+
+def statistics(batches, axis=-1):
+    found = calibration.Statistics(axis)
+    for batch in batches:
+        found.add(batch.astype(np.float32))
+    return found
+
+
+def quantise(model, seen, chosen, form=qdq.FORMS["openvino"], scores=False):
+    """Changes `model`, and gives its scales and its zero points, by the tensor that they round."""
+    qdq.Quantiser(model, seen, qdq.Recipe("min-max", scores=scores), form, {}).apply(chosen)
+    pairs = [node for node in model.graph if node.op_type == "QuantizeLinear"]
+    return [{node.inputs[0].name: nodes.constant(node.inputs[index]) for node in pairs} for index in (1, 2)]
+
+
+def test_rows_are_drawn_evenly_in_flat_memory_and_survive_the_cache(tmp_path):
+    seen = statistics(np.full((700, 2), float(index)) for index in range(40))
+    assert seen.rows.shape == (calibration.KEPT_ROWS, 2) and seen.rows.mean() == pytest.approx(19.5, abs=1)
+    assert seen.peaks[:, 0].tolist() == [38, 39]
+    calibration.save({"a b": seen}, tmp_path)
+    assert calibration.load(tmp_path)["a b"].mean.tolist() == [19.5, 19.5]
+
+
+def test_compensated_rounding_beats_the_nearest_level_on_unseen_rows():
+    rng = np.random.default_rng(0)
+    mixing, exact = rng.normal(size=(20, 300)), rng.uniform(-63, 63, (300, 16)).astype(np.float32)
+    rows, unseen = (rng.normal(size=(1000, 20)) @ mixing + rng.normal(size=(1000, 300)) for _ in range(2))
+    levels = weights.compensated(exact, rows, 63)
+    ours, nearest = (np.linalg.norm(unseen @ (one - exact)) for one in (levels, exact.round()))
+    assert np.array_equal(levels, levels.round()) and np.abs(levels).max() <= 63 and ours < nearest / 2
+
+
+def test_smoothing_evens_out_steady_channels_and_spares_those_that_seldom_fire():
+    rng, layer = np.random.default_rng(0), np.ones((64, 8), np.float32)
+    steady = statistics(rng.uniform(-1, 1, (40, 200, 64)) * np.r_[100, np.ones(63)])
+    factors = weights.smoothing_factors(layer, [steady], 127, True)
+    assert factors[0] > 5 * factors[1:].max()
+    rare = rng.uniform(-1, 1, (40, 200, 64))
+    rare[np.arange(20), 0, np.arange(20)] = 30  # any other channel may be next
+    factors = weights.smoothing_factors(layer, [statistics(rare)], 127, True)
+    assert factors.max() < 1.1 * factors.min()
+
+
+@pytest.mark.parametrize(("activation", "changes"), [("Relu", True), ("Sigmoid", False)])
+def test_equalising_is_exact_and_only_crosses_what_a_factor_can(activation, changes):
+    model = ir.from_onnx_text(f"""<ir_version: 10, opset_import: ["" : 20]> g (float[n,2,3,3] x) => (float[n,2,3,3] y)
+        <float[2,2,1,1] a = {{90, 10, 1, -1}}, float[2] bias = {{5, 1}}, float[2,1,1,1] each = {{2, 3}},
+         float[2,2,1,1] b = {{0.01, 1, -0.01, 2}}> {{
+        p = Conv(x, a, bias) q = {activation}(p) r = Conv<group=2>(q, each) s = Add(q, r) y = Conv(s, b) }}""")
+    tidying.infer_types(model)
+    rng = np.random.default_rng(0)
+    x = {"x": rng.normal(size=(4, 2, 3, 3)).astype(np.float32)}
+    (before,) = run(model.clone(), x)
+    seen = {name: statistics(rng.uniform(0, 1, (8, 50, 2)) * [100, 1]) for name in ("q", "s")}
+    after = equalising.apply(model, seen, qdq.FORMS["tensorrt"])
+    np.testing.assert_allclose(run(model, x)[0], before, rtol=1e-4, atol=1e-5)
+    assert ("q~scaled" in after) == changes
+    if changes:
+        assert after["q~scaled"].high.max() < 12 * after["q~scaled"].high.min()
+
+
+def test_a_pair_before_a_pool_changes_no_value_and_only_lone_skips_lose_their_zero_point():
+    model = ir.from_onnx_text("""<ir_version: 10, opset_import: ["" : 20]> g (float[n,2,4,4] x) => (float[n,2,2,2] y)
+        <float[2,2,1,1] a = {1, 2, 3, -1}, float[2,2,1,1] b = {-1, 0.5, 2, 1}> {
+        pooled = MaxPool<kernel_shape=[2,2], strides=[2,2]>(x)
+        [side] skip = Conv(pooled, a) [main] body = Conv(pooled, b) y = Add(body, skip) }""")
+    tidying.infer_types(model)
+    rng = np.random.default_rng(0)
+    seen = {name: statistics(rng.uniform(-2, 9, (4, 50, 2))) for name in ("pooled", "skip")}
+    x, made = {"x": rng.uniform(-4, 12, (3, 2, 4, 4)).astype(np.float32)}, model.clone()
+    _, zeros = quantise(made, seen, {"side", "main"})
+    assert zeros["x"] == zeros["pooled"] > 0 and (zeros["skip"], zeros["skip"].dtype) == (0, np.int8)
+    (early,) = run(made.clone(), x)
+    next(node for node in made.graph if node.op_type == "MaxPool").replace_input_with(0, made.graph.inputs[0])
+    np.testing.assert_array_equal(run(made, x)[0], early)
+
+
+@pytest.mark.parametrize(("features", "centred_type"), [(["avx2"], np.int8), (["avx2", "avx_vnni"], np.uint8)])
+def test_openvino_drops_the_zero_point_of_centred_rows_only_without_vnni(monkeypatch, features, centred_type):
+    monkeypatch.setattr(host, "cpu", lambda: {"features": features})
+    model = ir.from_onnx_text("""<ir_version: 10, opset_import: ["" : 20]> g (float[n,2] x) => (float[n,2] y)
+        <float[2,2] a = {1, 2, 3, -1}, float[2,2] b = {-1, 0.5, 2, 1}> {
+        [first] p = MatMul(x, a) lopsided = Gelu(p) [second] y = MatMul(lopsided, b) }""")
+    tidying.infer_types(model)
+    x = {"x": np.random.default_rng(0).uniform(-2, 3, (200, 2)).astype(np.float32)}
+    (exact,) = run(model.clone(), x)
+    seen = {"x": statistics([x["x"]]), "lopsided": statistics([np.array([[-0.17, -0.17], [12, 8]])])}
+    form = qdq.form_for(Target.model_validate({"backend": "openvino"}))
+    _, zeros = quantise(model, seen, {"first", "second"}, form)
+    assert {name: zero.dtype for name, zero in zeros.items()} == {"x": centred_type, "lopsided": np.uint8}
+    assert np.linalg.norm(run(model, x)[0] - exact) < 0.03 * np.linalg.norm(exact)
+
+
+def test_a_processor_capped_to_avx2_counts_as_one_without_vnni(monkeypatch):
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "avx2")
+    monkeypatch.setattr(host, "cpu", host.cpu.__wrapped__)
+    assert set(host.cpu()["features"]) <= {"avx2"} and not host.has_int8_instructions()
+
+
+def test_only_products_that_feed_a_softmax_are_scores_and_their_keys_cannot_saturate():
+    model = ir.from_onnx_text("""<ir_version: 10, opset_import: ["" : 20]>
+        g (float[n,2,5,4] q, float[n,2,4,5] k, float[n,2,5,4] v, float[5] mask) => (float[n,2,5,4] y) {
+        [scores] s = MatMul(q, k) masked = Add(s, mask) p = Softmax(masked) [mixing] y = MatMul(p, v) }""")
+    tidying.infer_types(model)
+    rng, shapes = np.random.default_rng(0), {"q": (3, 2, 5, 4), "k": (3, 2, 4, 5), "v": (3, 2, 5, 4)}
+    x = {name: rng.normal(size=shape).astype(np.float32) for name, shape in shapes.items()}
+    seen = {value.name: statistics([x[value.name]], 1) for value in qdq.tensors_to_calibrate(model)}
+    x["mask"] = np.array([0, 0, 0, 0, -np.inf], np.float32)
+    assert quantise(model.clone(), seen, {"mixing"}, scores=True) == [{}, {}]
+    found, _ = quantise(made := model.clone(), seen, {"scores", "mixing"}, scores=True)
+    assert {name: round(np.abs(x[name]).max() / scale) for name, scale in found.items()} == {"q": 127, "k": 63}
+    rounded = x | {name: np.round(x[name] / scale) * scale for name, scale in found.items()}
+    np.testing.assert_allclose(run(made, x)[0], run(model, rounded)[0], atol=1e-5)
