@@ -92,6 +92,19 @@ def test_a_factor_is_not_folded_into_a_layer_that_others_read():
     assert [passed(text % other, x=(3, 2))[1]["Mul"] for other in ("x", "p")] == [0, 1]
 
 
+def test_a_pass_that_crashes_half_way_is_undone_alone(monkeypatch, capsys):
+    def crash(model):
+        model.graph[-1].op_type = "Abs"
+        raise KeyError("half way")
+
+    monkeypatch.setitem(speed.PASSES, "selections", crash)
+    text = """g (float[n,2] x) => (float[n,2] y) <float[2,2] w = {1, 2, 3, 5}, float c = {3}, float zero = {0}> {
+        p = MatMul(x, w) same = Add(p, zero) s = Mul(same, c) y = Neg(s) }"""
+    assert passed(text, x=(3, 2)) == ({"idle masks": 1, "scales": 1}, {"MatMul": 1, "Neg": 1})
+    log = capsys.readouterr().out
+    assert "'selections' was undone" in log and "half way" in log
+
+
 @seeded
 @given(small, small, st.integers(0, 1), small)
 def test_index_maps_keep_channels_last_and_change_nothing(kernel, stride, padding, batch):

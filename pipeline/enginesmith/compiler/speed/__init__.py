@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Collection
 
 import onnx_ir as ir
@@ -23,10 +24,15 @@ PASSES = {
 
 
 def apply(model: ir.Model, without: Collection[str] = ()) -> dict[str, int]:
-    """How often each pass acted."""
-    counts = {}
+    """How often each pass acted. One that crashes is left out, and the log says so."""
+    counts, original = {}, model.graph.clone()  # one copy, which shares the weights, since a crash is rare
     for name, one in PASSES.items():
-        if name not in without and (count := one(model)):
-            counts[name] = count
-            tidying.sweep(model)
+        try:
+            if name not in without and (count := one(model)):
+                counts[name] = count
+                tidying.sweep(model)
+        except Exception:
+            print(f"the speed pass '{name}' was undone: {traceback.format_exc()}")
+            model.graph = original
+            return apply(model, [*without, name])
     return counts
