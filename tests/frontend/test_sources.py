@@ -70,6 +70,11 @@ def test_checkpoints_load(tmp_path, content, options):
             r"(?s)missing: 0.bias.*unexpected: extra.*misshapen: 0.weight \(\[4, 7\], not \[4, 6\]\)",
         ),
         (network(1), {}, "trust_checkpoint"),
+        (
+            {"model": prefixed(""), "ema": dict(network().named_parameters()) | {"3.weight": torch.ones(2, 2)}},
+            {"checkpoint_key": "ema"},
+            "unexpected: 3.weight",
+        ),
     ],
 )
 def test_checkpoints_are_refused(tmp_path, content, options, message):
@@ -219,3 +224,105 @@ def test_until_deploys_the_part_before_a_step_that_cannot_be(project):
     """)
     report = project.deploy(model={"source": "net.py:build", "until": "head"})
     assert report.status == "passed" and report.outputs[0].shape == ["batch", 2]
+
+
+def parameters(seed=1):
+    return {name: value.detach() for name, value in network(seed).named_parameters()}
+
+
+def averaged_module():
+    return torch.optim.swa_utils.AveragedModel(network(1)).state_dict()
+
+
+@pytest.mark.parametrize(
+    ("extra", "beside", "key"),
+    [
+        ({"callbacks": {"EMA{'decay': 0.9}": {"ema_state_dict": prefixed("")}}}, {}, "ema_state_dict"),
+        ({"callbacks": {"StochasticWeightAveraging": {"average_model_state": prefixed("model.")}}}, {}, "callbacks"),
+        ({"callbacks": {"swa": averaged_module()}}, {}, "swa"),
+        ({"ema": {"decay": torch.ones(()), "shadow_params": list(parameters().values())}}, {}, "ema"),
+        ({"optimizer_states": [{"ema": tuple(prefixed("").values())}]}, {}, "optimizer_states.0.ema"),
+        (
+            {"optimizer": {"state": {at: {"swa_buffer": x} for at, x in enumerate(parameters().values())}}},
+            {},
+            "swa_buffer",
+        ),
+        ({}, {f"ema.{name}": x for name, x in averaged_module().items()}, "ema"),
+        ({}, {f"ema_{name.replace('.', '_')}": x for name, x in prefixed("").items()}, "ema"),
+        ({}, {f"model_ema.{name.replace('.', '')}": x for name, x in parameters().items()}, "model_ema"),
+        ({}, {f"ema.shadow_params.{at}": x for at, x in enumerate(parameters().values())}, "ema"),
+        ({}, {f"{name}_ema": x for name, x in parameters().items()}, "ema"),
+    ],
+)
+def test_averaged_weights_are_named_and_can_be_chosen(tmp_path, extra, beside, key):
+    plain = prefixed("", 2) | {"1.running_mean": torch.zeros(4)}
+    torch.save({"state_dict": plain | beside} | extra, path := tmp_path / "last.ckpt")
+    (warning,) = checkpoints.load_into(module := network(), path, Model(source="timm:x"))
+    assert "averaged" in warning and key in warning and torch.equal(module[0].weight, network(2)[0].weight)
+    (module := network())[1].running_mean.fill_(7)
+    checkpoints.load_into(module, path, Model(source="timm:x", checkpoint_key=key))
+    torch.testing.assert_close(module.state_dict(), network(1).state_dict())
+    assert checkpoints.load_into(module, path, Model(source="timm:x", checkpoint_key="state_dict")) == []
+
+
+def test_an_optimisers_state_is_no_average_and_a_partial_average_is_named(tmp_path):
+    optimiser = torch.optim.Adam((module := network()).parameters())
+    module(torch.rand(3, 6)).sum().backward()
+    optimiser.step()
+    content = {"model": module.state_dict(), "optimizer": optimiser.state_dict()}
+    torch.save(content, path := tmp_path / "last.ckpt")
+    assert checkpoints.load_into(network(), path, Model(source="timm:x")) == []
+    torch.save(content | {"ema": list(parameters().values())[:2]}, path)
+    assert "not used: ema." in checkpoints.load_into(network(), path, Model(source="timm:x"))[0]
+
+
+def test_a_hub_failure_is_told_in_a_whole_sentence():
+    from enginesmith.frontend.sources.base import hub_cause
+
+    error = OSError("The file is damaged. " + "More advice. " * 50)
+    assert hub_cause(error) == "OSError: The file is damaged"
+    error.__cause__ = ConnectionRefusedError()
+    assert hub_cause(error).startswith("the hub cannot be reached")
+
+
+LOOKUPS = """
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.words, self.kinds = nn.Embedding(50, 4), nn.Parameter(torch.rand(7, 4))
+        def forward(self, ids, kind, shifted, count, mask):
+            found = self.words(ids.long().t()).sum(0) + self.kinds[kind[:, 0]] + self.words(shifted).sum(1)
+            return found + self.kinds[shifted + 1].sum(1) + (count * mask).sum(1, keepdim=True)
+"""
+
+
+@pytest.mark.parametrize("kind", ["factory"])
+def test_integer_inputs_take_the_range_of_their_table_or_are_warned_of(project, kind):
+    import runpy
+
+    from enginesmith.config.reading import read_config
+    from enginesmith.frontend.description import describe
+    from enginesmith.frontend.export.from_onnx import OnnxSubject
+    from enginesmith.frontend.sources.subject import Subject
+
+    module, names = runpy.run_path(project.model(LOOKUPS))["build"](), ["ids", "kind", "shifted", "count", "mask"]
+    inputs = {name: {"shape": [2, 3], "dtype": "int32"} for name in names}
+    if kind == "onnx":
+        examples = tuple(torch.zeros(2, 3, dtype=torch.int32) for _ in names)
+        torch.onnx.export(module, examples, project.folder / "net.onnx", dynamo=False, input_names=names)
+        config = read_config(project.config(model={"source": "net.onnx"}, inputs=None, dims=None))
+        assert describe(config).inputs["ids"]["range"] == [0, 49]
+        subject = OnnxSubject(config)
+    else:
+        subject = Subject(read_config(project.config(inputs=inputs, dims=None)))
+    assert [spec.range for spec in subject.signature.inputs] == [(0, 49), (0, 6), None, None, None]
+    assert [warning.split("'")[1] for warning in subject.source.warnings] == ["shifted", "count"]
+
+
+def test_init_finds_the_range_of_token_ids(project):
+    from enginesmith.config.reading import read_config
+    from enginesmith.frontend.description import describe
+
+    project.model("def Model():\n    return nn.Sequential(nn.Embedding(50, 4), nn.Linear(4, 2))")
+    found = describe(read_config(project.config()))
+    assert found.inputs == {"input": {"shape": ["batch", 16], "dtype": "int64", "range": [0, 49]}}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from enginesmith.config.schema import Config, Input
 from enginesmith.core.errors import ConfigError, EnginesmithError
 from enginesmith.core.records import Record
+from enginesmith.frontend.sources import ranges
 from enginesmith.frontend.sources.base import DEFAULT_BATCH, Source
 
 
@@ -28,9 +30,12 @@ def describe(config: Config) -> Description:
     result = Description()
     if config.model.kind == "onnx":
         from enginesmith.compiler.graphs import files
-        from enginesmith.frontend.export import from_onnx
+        from enginesmith.frontend.export import from_onnx, lookups
 
-        source = from_onnx.describe(files.load(Path(config.model.source)))
+        source = from_onnx.describe(model := files.load(Path(config.model.source)))
+        for name, rows in lookups.rows_indexed(model).items():
+            if spec := source.inputs.get(name):
+                source.inputs[name] = spec.model_copy(update={"range": ranges.of_table(rows, spec.dtype)})
     else:
         from enginesmith.frontend.sources.on_cpu import OnCpu
         from enginesmith.frontend.sources.subject import load_source
@@ -67,9 +72,17 @@ def _guess(source: Source, name: str) -> bool:
     """Take the shape from the first layer, and keep it only if the model runs on it."""
     import torch
 
+    from enginesmith.frontend.sources import tables
+
     weight = next((parameter for parameter in source.module.parameters() if parameter.ndim > 1), None)
     if weight is None:
         return False
+    if any(isinstance(layer, torch.nn.Embedding) for layer in source.module.modules()):
+        with contextlib.suppress(Exception):
+            rows = tables.rows_indexed(source.module, {name: torch.zeros(2, 16, dtype=torch.int64)}, source.module)
+            source.inputs = {name: Input(shape=["batch", 16], dtype="int64", range=(0, rows[name] - 1))}
+            source.dims = {"batch": DEFAULT_BATCH}
+            return True
     sides = (
         [[]]
         if weight.ndim == 2

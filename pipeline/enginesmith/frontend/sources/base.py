@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +14,18 @@ from enginesmith.core.samples import Arrays
 from enginesmith.core.targets import Dim
 
 DEFAULT_BATCH = Dim(min=1, max=8)
+# By the class of an exception in the chain, the most telling first. urllib, httpx and huggingface_hub raise these.
+_HUB_CAUSES = {
+    "OfflineModeIsEnabled": "the files are not in the cache, and HF_HUB_OFFLINE forbids a download",
+    "GatedRepoError": "the model is gated, so it needs access granted and HF_TOKEN set",
+    "RepositoryNotFoundError": "the hub has no such model, or it is private and needs HF_TOKEN",
+    "RevisionNotFoundError": "the model has no such revision",
+    "SSLError": "no secure connection to the hub could be made; check the proxy and its certificates",
+    "gaierror|ConnectionError|ConnectError|ProxyError|TimeoutError|TimeoutException": (
+        "the hub cannot be reached from this host; check the network and any proxy"
+    ),
+    "LocalEntryNotFoundError": "the files are not in the cache, and the hub is out of reach or HF_HUB_OFFLINE is set",
+}
 
 
 @dataclass
@@ -77,11 +90,21 @@ def from_hub(config: Config, create: Callable[[bool], Any]) -> Source:
         raise
     except Exception as error:  # each hub client has its own kinds
         module = create(False)  # if this fails too, the weights were not the trouble
-        why = f"the trained weights of {model.source} cannot be had ({brief(error, 110)})"
+        why = f"the trained weights of {model.source} cannot be had ({hub_cause(error)})"
         if not config.stand_ins:
-            advice = "Give model.checkpoint, or set stand_ins: true for a trial run on random weights"
+            advice = "Put that right, give model.checkpoint, or set stand_ins: true for a trial run on random weights"
             raise EnginesmithError(f"{why}. {advice}") from error
         return Source(module, random_weights=True, stand_in=why)
+
+
+def hub_cause(error: BaseException) -> str:
+    """Hub clients wrap the cause in several exceptions and paragraphs of advice."""
+    chain = [error]
+    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
+        chain.append(cause)
+    kinds = {kind.__name__ for link in chain for kind in type(link).__mro__}
+    known = (text for names, text in _HUB_CAUSES.items() if kinds & set(names.split("|")))
+    return next(known, None) or re.split(r"(?<=\.) (?=[A-Z])", brief(error, 2000))[0].rstrip(".")
 
 
 def normalised_range(mean: Any, std: Any) -> tuple[float, float]:

@@ -6,7 +6,7 @@ import argparse
 import fnmatch
 import pickle
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +14,32 @@ import torch
 
 from enginesmith.config.schema import Model
 from enginesmith.core.errors import ConfigError, EnginesmithError, brief, listing, suggest
+from enginesmith.frontend.sources import averaged
+from enginesmith.frontend.sources.averaged import Weights, bare
 
-Weights = dict[str, Any]
-_WRAPPERS = re.compile(r"^(?:module|model|_orig_mod)\.")
 _TRAINING_STATE = re.compile(r"optim|scheduler|scaler|^callbacks|^loops|rng|^amp$", re.IGNORECASE)
 
 
-def load_into(module: torch.nn.Module, path: Path, options: Model) -> None:
-    own = module.state_dict()
-    weights = _choose(dict(_sets(_read(path, options.trust_checkpoint))), own, path, options.checkpoint_key)
-    weights = _aligned(weights, own)
-    ignored = options.checkpoint_ignore
-    weights = {k: v for k, v in weights.items() if k in own or not any(fnmatch.fnmatchcase(k, p) for p in ignored)}
+def load_into(module: torch.nn.Module, path: Path, options: Model) -> list[str]:
+    """Gives its warnings."""
+    own, content, chosen = module.state_dict(), _read(path, options.trust_checkpoint), options.checkpoint_key
+    copies = averaged.copies(content, module)
+    weights = _aligned(_choose(dict(_sets(content)), copies, own, path, chosen), own)
+    taken = {id(value) for key, value in weights.items() if key in own}
+    used = [key for key, copy in copies.items() if copy and all(id(copy[name]) in taken for name in own.keys() & copy)]
+    others = {key: copy for key, copy in copies.items() if key not in used}
+    warnings = [] if chosen else _passed_over(others, path)
+    spare = {id(value) for key, copy in others.items() if averaged.is_averaged(key) for value in copy.values()}
+    weights = {
+        key: value
+        for key, value in weights.items()
+        if key in own
+        or not (
+            id(value) in spare
+            or averaged.is_counter(key, value)
+            or any(fnmatch.fnmatchcase(key, pattern) for pattern in options.checkpoint_ignore)
+        )
+    }
     # safetensors keeps one name of tied weights, and old files have no batch counters.
     given = {own[key].data_ptr(): weights[key] for key in own.keys() & weights.keys() if torch.is_tensor(own[key])}
     for key in own.keys() - weights.keys():
@@ -33,6 +47,15 @@ def load_into(module: torch.nn.Module, path: Path, options: Model) -> None:
             weights[key] = own[key]
         elif torch.is_tensor(own[key]) and own[key].data_ptr() in given:
             weights[key] = given[own[key].data_ptr()]
+    plain = {key: copy for key, copy in others.items() if copy and not averaged.is_averaged(key)}
+    if chosen and len(plain) == 1:  # many libraries average only what is trained
+        ((origin, rest),) = plain.items()
+        trained = {name for name, value in module.named_parameters() if value.requires_grad}
+        if lent := [key for key in own if key in rest and key not in weights and key not in trained]:
+            weights |= {key: rest[key] for key in lent}
+            warnings.append(
+                f"{path}: '{chosen}' lacks {listing(lent, 3)}, so those of {origin or 'the model'} are used"
+            )
     shapes = (
         (key, getattr(weights[key], "shape", ()), getattr(own[key], "shape", ())) for key in own if key in weights
     )
@@ -43,8 +66,19 @@ def load_into(module: torch.nn.Module, path: Path, options: Model) -> None:
     }
     if lines := [f"\n  {len(keys)} {kind}: {listing(keys, 8)}" for kind, keys in faults.items() if keys]:
         advice = "Check model.args; keys that only training used can be named in model.checkpoint_ignore"
-        raise EnginesmithError(f"{path} does not fit the model:{''.join(lines)}\n{advice}")
+        raise EnginesmithError("\n".join([f"{path} does not fit the model:{''.join(lines)}", advice, *warnings]))
     module.load_state_dict(weights, strict=True)
+    return warnings
+
+
+def _passed_over(others: dict[str, Weights], path: Path) -> list[str]:
+    kind = "averaged (EMA or SWA)" if any(map(averaged.is_averaged, others)) else "other"
+    said = f"{path} also holds {kind} weights, which are not used"
+    if usable := [key for key, copy in others.items() if copy and key]:
+        return [f"{said}: {listing(usable)}. Choose a set with model.checkpoint_key"]
+    if unmatched := listing(filter(None, others)):
+        return [f"{said}: {unmatched}. They do not match the model's parameters; to use them, save them by name"]
+    return []
 
 
 def _read(path: Path, trusted: bool) -> Any:
@@ -77,7 +111,9 @@ def _sets(content: Any, key: str = "") -> Iterator[tuple[str, Weights]]:
             yield from _sets(value, f"{key}.{name}".lstrip("."))
 
 
-def _choose(sets: dict[str, Weights], own: Weights, path: Path, chosen: str | None) -> Weights:
+def _choose(
+    sets: dict[str, Weights], copies: dict[str, Weights], own: Weights, path: Path, chosen: str | None
+) -> Weights:
     # A Lightning module keeps each of its networks under a prefix of one state_dict.
     for key, weights in list(sets.items()):
         prefixes = {name.partition(".")[0] for name in weights if "." in name}
@@ -87,21 +123,33 @@ def _choose(sets: dict[str, Weights], own: Weights, path: Path, chosen: str | No
             sets |= whole
             if len(whole) > 1:
                 del sets[key]
+    usable = {key: copy for key, copy in copies.items() if copy}
     if chosen is not None:
-        matches = [key for key in sets if key == chosen] or [key for key in sets if f".{chosen}." in f".{key}."]
-        if len(matches) != 1:
-            raise ConfigError(
-                f"model.checkpoint_key: {path} has no set '{chosen}'; {suggest(chosen, filter(None, sets))}"
-            )
-        return sets[matches[0]]
+        named, copied = _meant(chosen, sets), _meant(chosen, usable) or [key for key in usable if chosen in key]
+        if len(named) == 1 and (len(copied) != 1 or own.keys() <= _aligned(sets[named[0]], own).keys()):
+            return sets[named[0]]
+        if len(copied) == 1:
+            return usable[copied[0]]
+        if len(several := named or copied) > 1:
+            raise ConfigError(f"model.checkpoint_key: '{chosen}' in {path} could be {listing(several)}; choose one")
+        raise ConfigError(
+            f"model.checkpoint_key: {path} has no set '{chosen}'; {suggest(chosen, filter(None, sets | usable))}"
+        )
     if not sets:
+        if usable:
+            raise ConfigError(f"{path} holds weights only in {listing(usable)}. Choose with model.checkpoint_key")
         raise EnginesmithError(f"{path} holds no weights")
     fitting = [key for key, weights in sets.items() if own.keys() & _aligned(weights, own).keys()]
     if len(fitting) > 1:
+        fitting += [key for key in usable if averaged.is_averaged(key) and not any(_meant(k, [key]) for k in fitting)]
         raise ConfigError(
             f"{path} holds several sets of weights: {listing(fitting)}. Choose one with model.checkpoint_key"
         )
     return sets[fitting[0]] if fitting else max(sets.values(), key=len)
+
+
+def _meant(chosen: str, keys: Collection[str]) -> list[str]:
+    return [key for key in keys if key == chosen] or [key for key in keys if f".{chosen}." in f".{key}."]
 
 
 def _below(weights: Weights, prefix: str) -> Weights:
@@ -110,11 +158,6 @@ def _below(weights: Weights, prefix: str) -> Weights:
 
 def _aligned(weights: Weights, own: Weights) -> Weights:
     """Match names up to the prefixes of DataParallel, Lightning and torch.compile, on either side."""
-
-    def bare(name: str) -> str:
-        name = name.replace("._orig_mod.", ".")
-        return bare(name[match.end() :]) if (match := _WRAPPERS.match(name)) else name
-
     targets = {bare(name): name for name in own}
     renamed = {name if name in own else targets.get(bare(name), bare(name)): value for name, value in weights.items()}
     return renamed if len(renamed) == len(weights) and len(targets) == len(own) else weights

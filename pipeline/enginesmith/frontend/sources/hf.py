@@ -9,11 +9,11 @@ import torch
 
 from enginesmith.config.schema import Config, Input
 from enginesmith.core import host
-from enginesmith.core.errors import EnginesmithError, brief, listing
+from enginesmith.core.errors import EnginesmithError, listing
 from enginesmith.core.records import Signature
 from enginesmith.core.samples import Arrays
 from enginesmith.core.targets import Dim
-from enginesmith.frontend.sources.base import DEFAULT_BATCH, Preprocessor, Source, from_hub, normalised_range
+from enginesmith.frontend.sources.base import DEFAULT_BATCH, Preprocessor, Source, from_hub, hub_cause, normalised_range
 
 try:
     import transformers
@@ -27,7 +27,8 @@ def load(name: str, config: Config) -> Source:
     try:
         settings = transformers.AutoConfig.from_pretrained(name, **{"trust_remote_code": False} | args)
     except Exception as error:
-        raise EnginesmithError(f"cannot read the configuration of hf:{name}: {brief(error, 250)}") from error
+        advice = "model.source takes a model's id on the hub, or a folder that save_pretrained wrote"
+        raise EnginesmithError(f"cannot read the configuration of hf:{name} ({hub_cause(error)}). {advice}") from error
     kind = getattr(transformers, (settings.architectures or ["AutoModel"])[0], transformers.AutoModel)
     untrained: list[str] = []
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import hashlib
 import importlib
@@ -19,8 +20,8 @@ import torch
 from enginesmith.config.schema import HUBS, Config
 from enginesmith.core import usercode
 from enginesmith.core.errors import ConfigError, EnginesmithError, listing, suggest
-from enginesmith.core.samples import Arrays
-from enginesmith.frontend.sources import checkpoints, factory, random_weights, saved
+from enginesmith.core.samples import Arrays, corner, generate
+from enginesmith.frontend.sources import checkpoints, factory, random_weights, ranges, saved, tables
 from enginesmith.frontend.sources.base import Source
 from enginesmith.frontend.sources.on_cpu import OnCpu
 
@@ -56,7 +57,7 @@ def load_source(config: Config, on_cpu: OnCpu) -> Source:
     while isinstance(source.module, torch.nn.DataParallel) or hasattr(source.module, "_orig_mod"):
         source.module = getattr(source.module, "_orig_mod", None) or source.module.module
     if model.checkpoint and model.checkpoint.is_file():
-        checkpoints.load_into(source.module, model.checkpoint, model)
+        source.warnings += checkpoints.load_into(source.module, model.checkpoint, model)
         source.random_weights = False
     elif model.checkpoint:
         source.random_weights, source.stand_in = True, f"the checkpoint {model.checkpoint} does not exist"
@@ -79,8 +80,21 @@ class Subject(torch.nn.Module):
         self.by_position = self._match_parameters()
         self.training = False
         self.output_names: list[str] = []
+        if ranges.unbounded(self.signature):
+            self._find_ranges()
         if self.source.random_weights:
             random_weights.liven(self)
+
+    def _find_ranges(self) -> None:
+        """On a copy, since the export must see what the model's first call does to it."""
+        model, rows = self.model, {}
+        inputs = generate(self.signature, corner(self.signature.dims, "min"), np.random.default_rng(0))
+        with contextlib.suppress(Exception):  # the export stage explains a model that cannot run
+            self.model = copy.deepcopy(model)
+            self.run(inputs)
+            rows = tables.rows_indexed(self, dict(zip(inputs, self.tensors(inputs))), self.model)
+        self.source.warnings += ranges.widen(self.signature, rows, self.run)
+        self.model = model
 
     def entry(self) -> Any:
         if not self.method or self.method == "forward":
