@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from enginesmith.config.reading import Document, read_config
 from enginesmith.config.schema import Config
-from enginesmith.core.errors import ConfigError, EnginesmithError
+from enginesmith.core.errors import ConfigError, EnginesmithError, file_trouble
 from enginesmith.core.records import Report
 from enginesmith.stages import deploy as stages
 
@@ -61,7 +61,10 @@ def deploy(
             settings = document.validate(Config)
         else:
             settings = read_config(Path(config), overrides)
-        result = stages.deploy(settings, None if out is None else Path(out), only, require, force)
+        try:
+            result = stages.deploy(settings, None if out is None else Path(out), only, require, force)
+        except OSError as error:
+            raise EnginesmithError(file_trouble(error)) from error
     if result.exit_status == ConfigError.exit_status:
         raise ConfigError(result.report.reason)
     if result.exit_status:

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 import enginesmith
-from enginesmith.core.errors import EnginesmithError, brief
+from enginesmith.core.errors import EnginesmithError, brief, file_trouble
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -237,7 +237,7 @@ def main() -> None:
         if is_verbose():
             traceback.print_exc()
         if isinstance(error, OSError):
-            error = EnginesmithError(f"{error.filename or 'a file'}: {error.strerror or error}")
+            error = EnginesmithError(file_trouble(error))
         elif not isinstance(error, EnginesmithError):
             error = EnginesmithError(f"unexpected {brief(error)}. This is a bug; --verbose shows where")
         print(f"error: {redact(str(error))}", file=sys.stderr, flush=True)

@@ -3,8 +3,17 @@
 from __future__ import annotations
 
 import difflib
+import errno
+import os
 import re
+import shutil
+import tempfile
 from collections.abc import Iterable
+
+from enginesmith.core import storage
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+_LITTLE_ROOM = 1 << 20
 
 
 class EnginesmithError(Exception):
@@ -36,15 +45,34 @@ def listing(items: Iterable[object], most: int = 5) -> str:
     return ", ".join(words[:most]) + (f" and {len(words) - most} more" if len(words) > most else "")
 
 
+def short_source(source: str | None) -> str:
+    """A line of an installed package as people know it: timm/models/volo.py:114."""
+    return re.sub(r"^.*/(?:site|dist)-packages/", "", source or "")
+
+
 def location(module: str | None, source: str | None) -> str:
     """To follow an operator's name."""
-    return "".join(f" {word} {text}" for word, text in (("in", module), ("at", source)) if text)
+    return "".join(f" {word} {text}" for word, text in (("in", module), ("at", short_source(source))) if text)
+
+
+def file_trouble(error: OSError) -> str:
+    """The system's error with its place. A write that fails names no file, so this names the disks that are full."""
+    if error.errno not in _NO_ROOM:
+        return f"{error.filename or 'a file'}: {error.strerror or error}"
+    usual = dict.fromkeys(map(str, (storage.cache_root(), tempfile.gettempdir(), os.getcwd())))
+    full = [path for path in usual if os.path.exists(path) and shutil.disk_usage(path).free < _LITTLE_ROOM]
+    return (
+        f"{error.filename2 or error.filename or ' or '.join(full or usual)}: {error.strerror}. Make room there; "
+        "`enginesmith cache --prune` shrinks the cache, and ENGINESMITH_CACHE moves it"
+    )
 
 
 def brief(error: BaseException | str, most: int = 400) -> str:
     """A library's error as one short line."""
     if isinstance(error, EnginesmithError):
         return str(error)
+    if isinstance(error, OSError) and error.errno in _NO_ROOM:
+        return file_trouble(error)
     text = " ".join(re.sub(r"\x1b\[[0-9;]*m", "", str(error)).split())
     if isinstance(error, BaseException):
         text = f"{type(error).__name__}: {text}" if text else type(error).__name__

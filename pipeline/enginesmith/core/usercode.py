@@ -15,7 +15,7 @@ from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any
 
-from enginesmith.core.errors import ConfigError, EnginesmithError, brief, suggest
+from enginesmith.core.errors import ConfigError, EnginesmithError, brief, short_source, suggest
 from enginesmith.core.storage import PACKAGE
 
 _MACHINERY = re.compile(r"[/\\](?:site|dist)-packages[/\\](?:torch|numpy|scipy|sympy|onnxscript|onnx_ir)[/\\]|^<")
@@ -57,7 +57,7 @@ def line_of(error: BaseException) -> str | None:
 def blamed(error: BaseException) -> str:
     """An error of a user's code in one line, with the place."""
     line = line_of(error)
-    return brief(error) + (f" (at {line})" if line else "")
+    return brief(error) + (f" (at {short_source(line)})" if line else "")
 
 
 def resolve(reference: str) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from enginesmith.core.errors import short_source
 from enginesmith.core.records import Report, Timing
 from enginesmith.report import plots, rows
 from enginesmith.runtime import ranking
@@ -14,7 +15,7 @@ def fill(template: str, **values: Any) -> str:
 
     loader = jinja2.PackageLoader("enginesmith.report")
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    return environment.get_template(template).render(plots=plots, rows=rows, **values)
+    return environment.get_template(template).render(plots=plots, rows=rows, short_source=short_source, **values)
 
 
 def render(report: Report) -> str:
