@@ -6,10 +6,10 @@ from pathlib import Path
 
 from enginesmith.cli import console
 from enginesmith.core import host
-from enginesmith.core.errors import ConfigError, EnginesmithError, location, suggest
+from enginesmith.core.errors import ConfigError, EnginesmithError, location, short_source, suggest
 from enginesmith.core.records import Explanation
 from enginesmith.jobs.run import started
-from enginesmith.runtime.engine import host_reports, read_report
+from enginesmith.runtime.engine import host_reports, read_report, settings_of
 from enginesmith.stages.bench import stored_bundle
 
 
@@ -27,6 +27,7 @@ def run(folder: Path, name: str | None, most: int) -> int:
             f"{name} failed, so its files were not kept. To look inside one that missed its limit, deploy it to "
             "another --out with --set accuracy.max_error=1e9 --set accuracy.max_drop=1, and explain that"
         )
+    settings_of(records[name])  # refuses a target of a later release
     bundle = stored_bundle(folder.absolute())
     bundle.accuracy.max_error = None  # the usual limits, whatever the deploy allowed its outputs
     with started(console.LiveProgress(), report.name) as work, work.step(f"{name}: explain"):
@@ -42,7 +43,7 @@ def run(folder: Path, name: str | None, most: int) -> int:
         )
     if total := sum(layer.value for layer in found.times):
         rows = (
-            [f"{one.value:.3f}", f"{one.value / total:.0%}", one.op, one.module or "", one.source or ""]
+            [f"{one.value:.3f}", f"{one.value / total:.0%}", one.op, one.module or "", short_source(one.source)]
             for one in found.times[:most]
         )
         console.table(("ms", "share", "kernel", "module", "source"), rows)

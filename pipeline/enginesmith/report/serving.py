@@ -12,7 +12,7 @@ from enginesmith.core import storage
 from enginesmith.core.errors import ConfigError, EnginesmithError, suggest
 from enginesmith.core.records import Report, Signature, Stored, TargetReport, TensorSpec
 from enginesmith.runtime import ranking
-from enginesmith.runtime.engine import check_files, host_reports, read_report
+from enginesmith.runtime.engine import check_files, host_reports, read_report, settings_of
 
 SERVERS = {"triton": ("onnxruntime", "openvino", "tensorrt"), "ovms": ("openvino",)}
 _PLATFORMS = {
@@ -94,7 +94,7 @@ def package(folder: Path, out: Path, server: str, name: str | None = None, allow
     report = read_report(folder)
     target = _choose(folder, report, server, name, allow_stand_ins)
     check_files(folder, target.files)
-    home, signature = out / report.name, report.signature.narrowed(target.target())
+    home, signature = out / report.name, report.signature.narrowed(settings_of(target))
     if home.exists():
         raise ConfigError(f"{home} exists already; remove it, or choose another --out")
     out.mkdir(parents=True, exist_ok=True)

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
+import time
+import weakref
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+from pydantic import ValidationError
 
 from enginesmith import backends
 from enginesmith.core import folders, host, storage
@@ -16,6 +20,8 @@ from enginesmith.core.records import Report, Signature, TargetReport
 from enginesmith.core.samples import Arrays, point_of
 from enginesmith.core.targets import Target
 from enginesmith.runtime import ranking
+
+_SETTLING_SECONDS = 0.1
 
 
 class Engine:
@@ -29,11 +35,16 @@ class Engine:
         self._input_types = {spec.name: np.dtype(spec.dtype) for spec in signature.inputs}
         self._output_types = {spec.name: np.dtype(spec.dtype) for spec in signature.outputs}
         self._accepted: tuple[tuple[int, ...], ...] | None = None
+        self._device = target.device
+        self._calls: list[None] = []  # one item for each call in flight; a list changes atomically
+        self._inherited, self._last_work = False, time.monotonic()
+        self._why_closed = "the engine is closed"
+        _ENGINES.add(self)
 
     def __call__(self, inputs: Mapping[str, Any]) -> Arrays:
         runner = self._runner
         if runner is None:
-            raise EnginesmithError("the engine is closed")
+            raise EnginesmithError(self._why_closed)
         if not isinstance(inputs, Mapping) or inputs.keys() != self._input_types.keys():
             given = listing(inputs) if isinstance(inputs, Mapping) else f"a {type(inputs).__name__}"
             raise ConfigError(
@@ -48,19 +59,53 @@ class Engine:
                         f"{name}={size} is outside this engine's dims: it was verified for {self.dims[name]}"
                     )
             self._accepted = shapes
-        results = runner(arrays)
+        self._calls.append(None)
+        try:
+            results = runner(arrays)
+        finally:
+            self._last_work = time.monotonic()
+            self._calls.pop()
         return {name: results[name].astype(dtype, copy=False) for name, dtype in self._output_types.items()}
 
     def close(self) -> None:
         runner, self._runner = self._runner, None
-        if runner is not None:
+        if runner is not None and not self._inherited:
             runner.close()
+
+    def _after_fork(self) -> None:
+        """A child never frees the runner, which would wait for threads that only the parent has."""
+        if self._runner is None:
+            return
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._runner))
+        self._inherited = True
+        if self._device != "cpu" or self._calls:
+            cause = "another thread was calling it" if self._device == "cpu" else f"it runs on {self._device}"
+            self._runner = None
+            self._why_closed = (
+                f"{self.name} does not survive this process's fork, because {cause}. "
+                "Load it only after forking, or start workers with 'spawn'"
+            )
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _before_fork() -> None:
+    """A runtime's threads spin for a moment after their work, and a lock that one holds stays shut in the child."""
+    for engine in list(_ENGINES):
+        time.sleep(max(engine._last_work + _SETTLING_SECONDS - time.monotonic(), 0))
+
+
+def _after_fork() -> None:
+    for engine in _ENGINES:
+        engine._after_fork()
+
+
+_ENGINES: weakref.WeakSet[Engine] = weakref.WeakSet()
+os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
 
 
 def _converted(name: str, given: Any, dtype: np.dtype[Any]) -> np.ndarray:
@@ -120,7 +165,11 @@ def load(
         for record in _candidates(root, report):
             if target not in (None, record.name):
                 continue
-            settings = _settings(record, device)
+            try:
+                settings = _settings(record, device)
+            except EnginesmithError as error:
+                refusals.setdefault(record.name, str(error))
+                continue
             if reason := _refusal(record, settings, folder, allow_stand_ins):
                 refusals.setdefault(record.name, reason)
                 continue
@@ -149,8 +198,20 @@ def _candidates(root: Path, report: Report) -> list[TargetReport]:
     return [*ranking.by_latency(near + on_gpu), *ranking.by_latency(every), *failed, *every]
 
 
+def settings_of(record: TargetReport) -> Target:
+    """A later release may have stored a backend, a precision or an option that this one does not have."""
+    try:
+        return record.target()
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(map(str, (*first["loc"], *first.get("ctx", {}).get("keys", ()))))
+        raise EnginesmithError(
+            f"this release cannot use {record.name}'s {key} ({first['msg'].partition(';')[0]}); upgrade Enginesmith"
+        ) from error
+
+
 def _settings(record: TargetReport, device: str | None) -> Target | None:
-    settings = record.target()
+    settings = settings_of(record)
     moved = settings.model_copy(update={"device": device.lower()}) if device else settings
     return moved if moved.device_kind == settings.device_kind else None
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import collections
+import ctypes
+import os
 import queue
 import re
 import shutil
@@ -22,6 +24,7 @@ from enginesmith.core.targets import Target
 ARTIFACT = "model.xml"
 REDUCED = "reduced.xml"  # the graph beside it in a lower precision, where that was chosen on the deploy host
 _PRODUCTS = {"Convolution", "GroupConvolution", "Deconvolution", "FullyConnected", "MatMul"}
+_OPENED_IN: set[int] = set()  # processes; a forked one inherits its ancestors'
 
 
 def probe(target: Target) -> Capability:
@@ -107,6 +110,10 @@ def open_artifact(artifact: Any, target: Target, throughput: bool = False, count
     if throughput and options.streams:
         settings["NUM_STREAMS"] = str(options.streams)
     runner = Compiled(ov.Core().compile_model(artifact, _device(target), settings))
+    if _OPENED_IN and os.getpid() not in _OPENED_IN:
+        # With no model left, oneTBB lets go of its threads at exit, and aborts on those that only the parent has.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(runner))
+    _OPENED_IN.add(os.getpid())
     if target.precision == "fp32" and asked == "f32" and runner.computes_in != "f32":
         raise EnginesmithError(f"this device computes in {runner.computes_in}, not in FP32; use precision: fp16")
     return runner
