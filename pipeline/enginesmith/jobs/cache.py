@@ -176,7 +176,9 @@ class Cache:
             groups = {"file": reads.files, "listing": reads.listings, "variable": reads.variables}
             names = [f"{kind}:{name}" for kind, group in groups.items() for name in sorted(group)]
             prints = {
-                name: self._fingerprint(name) for name in names if not name.partition(":")[2].startswith(str(self.root))
+                name: self._fingerprint(name)
+                for name in names
+                if not Path(name.partition(":")[2]).is_relative_to(self.root)
             }
             for file in filter(os.path.isfile, reads.files):
                 own = os.path.realpath(file) in reads.arrived

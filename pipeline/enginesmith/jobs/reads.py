@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import os
 import pkgutil
+import re
 import sys
 import sysconfig
 from dataclasses import dataclass, field
@@ -12,8 +13,11 @@ from typing import Any
 
 from enginesmith.core import storage, usercode
 
-_SYSTEM = ("/proc", "/sys", "/dev", "/etc", "/usr/lib", "/usr/share", "/lib", "/run")
-_BOOKKEEPING = ("importlib", "linecache", "tokenize", "pkgutil", "tempfile", "shutil", "filelock", "inspect", "ctypes")
+_VIRTUAL = ("/proc", "/sys", "/dev/fd", "/dev/stdin", "/dev/stdout", "/dev/stderr")  # they differ for each reader
+_BOOKKEEPING = re.compile(
+    r"(_frozen_)?importlib(_external|_metadata)?|linecache|tokenize|pkgutil|tempfile|shutil|filelock|inspect|ctypes"
+)
+_CODE = re.compile(r"\.(pyi?|pyc|so[.\d]*)$")
 
 
 @dataclass
@@ -29,26 +33,33 @@ class Reads:
 def tracked(job: str, *args: Any) -> tuple[Any, Reads]:
     """Run a job in this worker process, which keeps the hooks until it ends."""
     reads, written = Reads(), set[str]()
-    ours = (
-        sysconfig.get_path("stdlib"),
-        sysconfig.get_path("purelib"),
-        str(storage.cache_root()),
-        str(storage.PACKAGE),
-    )
-    ignored = tuple(f"{folder}/" for folder in (*_SYSTEM, *ours))
+    ignored = tuple(f"{folder}/" for folder in (*_VIRTUAL, storage.cache_root(), storage.PACKAGE))
+    installed = tuple(f"{sysconfig.get_path(kind)}/" for kind in ("stdlib", "purelib"))
 
     def note(into: set[str], path: Any) -> None:
-        if not isinstance(path, str | os.PathLike) or f"{(name := os.path.abspath(path))}/".startswith(ignored):
+        if not isinstance(path, str | bytes | os.PathLike):
             return
+        name = os.path.abspath(os.fsdecode(path))
+        if f"{name}/".startswith(ignored):
+            return
+        if f"{name}/".startswith(installed) and (into is reads.listings or _CODE.search(name)):
+            return  # of an installed package, only data files count here
         frame: Any = sys._getframe(2)
         while frame.f_back and frame.f_globals.get("__name__") in ("os", "genericpath", "posixpath", "pathlib", "glob"):
             frame = frame.f_back
-        if not str(frame.f_globals.get("__name__")).lstrip("_").removeprefix("frozen_").startswith(_BOOKKEEPING):
-            into.add(str(name))
+        if frame.f_code is storage.graph_files.__code__:
+            return  # a model depends on the side files that it opens, and not on its other neighbours
+        if frame.f_code.co_name == "copyfile" or not _BOOKKEEPING.fullmatch(
+            str(frame.f_globals.get("__name__")).partition(".")[0]
+        ):
+            into.add(name)
 
     def audit(event: str, details: tuple[Any, ...]) -> None:
         if event == "open":
-            note(written if details[2] & (os.O_WRONLY | os.O_RDWR) else reads.files, details[0])
+            # A file that is opened for update, as np.memmap does by default, is read.
+            note(written if details[2] & (os.O_WRONLY | os.O_CREAT | os.O_TRUNC) else reads.files, details[0])
+        elif event == "sqlite3.connect":
+            note(reads.files, details[0])
         elif event == "os.rename" and isinstance(details[1], str):
             reads.arrived.add(os.path.realpath(details[1]))
         elif event in ("os.listdir", "os.scandir"):
