@@ -14,6 +14,7 @@ from enginesmith.core.records import Finding
 from enginesmith.core.storage import GRAPH
 from enginesmith.core.targets import Target
 from enginesmith.jobs.run import started
+from enginesmith.report import secrets
 
 
 def _named(spec: str, configured: list[Target]) -> tuple[Target, str | None]:
@@ -54,7 +55,7 @@ def run(
 
     findings = list({finding.model_dump_json(): finding for group in results for finding in group}.values())
     if as_json:
-        print(json.dumps({"findings": [finding.model_dump() for finding in findings]}, indent=1))
+        print(json.dumps({"findings": [secrets.cleaned(finding).model_dump() for finding in findings]}, indent=1))
     else:
         console.show_findings(findings)
         for name in dict.fromkeys(target.backend for target, _ in subjects):

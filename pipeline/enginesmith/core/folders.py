@@ -1,6 +1,6 @@
 """Changing several files of a folder as one step.
 
-New files are gathered in `.staging`. Renaming that to `.ready` is the moment of change: whoever finds a `.ready`
+New files are gathered in STAGING. Renaming that to READY is the moment of change: whoever finds a READY
 finishes the move, so a kill at any point leaves the old contents or the new, never a mixture.
 """
 
@@ -18,7 +18,8 @@ from pathlib import Path
 from enginesmith.core import storage
 from enginesmith.core.errors import EnginesmithError
 
-STAGING, READY, _REMOVALS = ".staging", ".ready", ".removals.json"
+STAGING, READY, _REMOVALS = ".enginesmith-staging", ".enginesmith-ready", ".removals.json"
+_FIRST_READY = ".ready"  # release 0.1.0's name. Users have such names too, so only one with a list of removals is ours
 
 
 def inside(folder: Path, name: str) -> Path:
@@ -34,8 +35,9 @@ def locked(folder: Path, writing: bool = True) -> Iterator[None]:
     """Hold the folder, with any change that was cut short finished."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX if writing or (folder / READY).exists() else fcntl.LOCK_SH)
-        _finish(folder)
+        fcntl.flock(descriptor, fcntl.LOCK_EX if writing or _pending(folder) else fcntl.LOCK_SH)
+        for ready in _pending(folder):
+            _finish(folder, ready)
         yield
     finally:
         os.close(descriptor)
@@ -53,17 +55,19 @@ def change(folder: Path, removals: Iterable[str]) -> Iterator[Path]:
         held = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
         try:
             staging.rename(folder / READY)
-            _finish(folder)
+            _finish(folder, folder / READY)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, held)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def _finish(folder: Path) -> None:
-    ready = folder / READY
-    if not ready.exists():
-        return
+def _pending(folder: Path) -> list[Path]:
+    marks = {READY: folder / READY, _FIRST_READY: folder / _FIRST_READY / _REMOVALS}
+    return [folder / name for name, mark in marks.items() if os.path.exists(mark)]
+
+
+def _finish(folder: Path, ready: Path) -> None:
     for name in sorted(storage.files_in(ready), key=lambda name: name.endswith("report.json")):
         if name != _REMOVALS:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)

@@ -16,7 +16,7 @@ from enginesmith.jobs.cache import Cache
 from enginesmith.report import page, secrets
 from enginesmith.runtime import ranking
 
-REPORT, PAGE = "report.json", "report.html"
+REPORT, PAGE, BUNDLE = "report.json", "report.html", "bundle/bundle.json"
 FAILED, STAND_INS = "failed", "stand-ins"
 
 
@@ -29,12 +29,12 @@ class StoredBundle(Stored):
 
 
 def previous(folder: Path) -> Report | None:
-    try:
-        return Report.read(folder / REPORT) if (folder / REPORT).exists() else None
-    except EnginesmithError as error:
-        raise ConfigError(
-            f"{folder / REPORT} is not a report that this release can read; move it, or choose another --out"
-        ) from error
+    if not (folder / REPORT).exists():
+        return None
+    with contextlib.suppress(EnginesmithError):
+        if {"format", "files"} <= (report := Report.read(folder / REPORT)).model_fields_set:
+            return report
+    raise ConfigError(f"{folder / REPORT} is not a report that this release can read; move it, or choose another --out")
 
 
 def check_destination(out: Path, targets: Sequence[str]) -> None:
@@ -52,9 +52,10 @@ def check_destination(out: Path, targets: Sequence[str]) -> None:
 
 def _refuse_foreign(folder: Path, names: Sequence[str], old: Report | None) -> None:
     for name in set(names) - set(old.files if old else ()):
-        if os.path.lexists(folders.inside(folder, name)):
+        in_the_way = [folder / parent for parent in Path(name).parents if not (folder / parent).is_dir()]
+        for path in filter(os.path.lexists, [folders.inside(folder, name), *in_the_way]):
             raise ConfigError(
-                f"{folder / name} was not written by Enginesmith and would be lost; move it, or choose another --out"
+                f"{path} was not written by Enginesmith and would be lost; move it, or choose another --out"
             )
 
 
@@ -105,7 +106,8 @@ def _set_aside(out: Path) -> list[str]:
     names = []
     for aside in (FAILED, STAND_INS):
         with contextlib.suppress(EnginesmithError):
-            names += [f"{aside}/{name}" for name in (*Report.read(out / aside / REPORT).files, REPORT)]
+            if report := previous(out / aside):
+                names += [f"{aside}/{name}" for name in (*report.files, REPORT)]
     return names
 
 
@@ -117,10 +119,12 @@ def write(folder: Path, report: Report, files: dict[str, Path], cache: Cache, al
     with folders.change(folder, [*(set(old.files if old else ()) - set(report.files)), *also_remove]) as staging:
         for name, source in files.items():
             (staging / name).parent.mkdir(parents=True, exist_ok=True)
-            if source.suffix in (".log", ".json"):
+            if name == BUNDLE:
+                secrets.cleaned(StoredBundle.read(source)).write(staging / name)
+            elif source.suffix == ".log":
                 (staging / name).write_text(secrets.redact(source.read_text("utf-8", "replace")), encoding="utf-8")
             elif cache.content(folder / name) != cache.hash(source):
                 shutil.copyfile(source, staging / name)
-        clean = Report.model_validate_json(secrets.redact(report.model_dump_json(fallback=str)))
+        clean = secrets.cleaned(report)
         clean.write(staging / REPORT)
         (staging / PAGE).write_text(page.render(clean), encoding="utf-8")
