@@ -72,9 +72,8 @@ class LiveProgress(Progress):
             self._status.stop()
             self._status = None
         note = "stopped" if failed else note
-        self.console.print(
-            f"{seconds:6.1f} s  {step}" + (f" ({note})" if note else ""), style="red" if failed else "dim"
-        )
+        style = "red" if failed else "yellow" if note.startswith("warning:") else "dim"
+        self.console.print(f"{seconds:6.1f} s  {step}" + (f" ({secrets.redact(note)})" if note else ""), style=style)
 
 
 def show_findings(findings: Sequence[Finding]) -> None:

@@ -18,6 +18,7 @@ from enginesmith.runtime.engine import check_files, read_report
 RACES = 3  # a slowdown counts only if every one of them shows it
 # The yardstick is another kind of work than an engine's, so it tracks the machine's drift only roughly.
 _YARDSTICK_SLACK = 0.15
+_GATED = {"max_size_growth": "size_bytes", "max_accuracy_drop": "accuracy", "max_error_growth": "error"}
 
 
 Race = Callable[[list[Path], str, float], Any]  # output folders, a target's name and seconds, to `racing.race`'s times
@@ -50,11 +51,8 @@ def judge(
             return _explained(regression, old, tonight)
     rivals = list({old.engine: old for old in reversed(earlier)}.values())[::-1]
     field = [out, *(store / "engines" / str(old.engine) for old in rivals)]
-    # A plan of another TensorRT release does not load, so then only the yardstick can tell.
     runtime = f"{target.backend} version"
-    if target.backend.startswith("tensorrt") and any(
-        old.makings.get(runtime) != tonight.makings.get(runtime) for old in rivals
-    ):
+    if not _can_race(target, tonight, earlier):
         field, rivals = field[:1], []
     for attempt in range(RACES):
         try:
@@ -85,6 +83,26 @@ def judge(
         if not complaints:
             return None
     return complaints[0]
+
+
+def _can_race(target: TargetReport, tonight: Result, earlier: list[Result]) -> bool:
+    """A plan of another TensorRT release does not load, so then only the yardstick can tell."""
+    runtime = f"{target.backend} version"
+    return not target.backend.startswith("tensorrt") or all(
+        old.makings.get(runtime) == tonight.makings.get(runtime) for old in earlier
+    )
+
+
+def not_applied(target: TargetReport, tonight: Result, earlier: list[Result]) -> list[str]:
+    """The gates that held earlier engines and cannot hold this one, with the cause."""
+    notes = []
+    for gate, figure in _GATED.items():
+        before = next((old for old in earlier if getattr(old, figure) is not None), None)
+        if before and getattr(tonight, figure) is None:
+            notes.append(f"{gate} was not applied: night {before.night} measured its {figure}, and tonight did not")
+    if not _can_race(target, tonight, earlier):
+        notes.append("max_slowdown was judged by the yardstick alone: plans of another TensorRT release do not load")
+    return notes
 
 
 def _figures(gates: Gates, target: TargetReport, old: Result, new: Result) -> str | None:

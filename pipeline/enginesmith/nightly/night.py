@@ -51,17 +51,21 @@ class Night:
             )
             race = work.race if isinstance(work, FleetDeploy) else None
             work.execute()
-            out = output.publish(out, report := work.report, work.files | {"deploy.log": run.log}, run.cache)
+            report = work.report
+            results = [self._recorded(report, target, work.digests) for target in report.targets if report.inputs]
+            for target, result in zip(report.targets, results):
+                report.warnings += [f"{target.name}: {note}" for note in self._not_applied(target, result)]
+            for warning in report.warnings:
+                with run.step(config.name) as notes:
+                    notes.append(f"warning: {warning}")
+            out = output.publish(out, report, work.files | {"deploy.log": run.log}, run.cache)
             if not report.inputs:
                 return [Result(night=self.number, config=config.name, reason=report.reason)]
-            results = []
-            for target in report.targets:
-                results.append(result := self._recorded(report, target, work.digests))
+            for target, result in zip(report.targets, results):
                 if result.outcome != "promoted":
                     continue
-                latest, baseline = self.history.promoted(result.config, result.target, result.hardware)
-                result.baseline = self.accept or latest is None
-                earlier = [] if result.baseline else list(filter(None, (latest, baseline)))
+                earlier = self._earlier(result)
+                result.baseline = not earlier
                 try:
                     result.reason = gates.judge(
                         run, self.plan.gates, self.plan.store, out, target, result, earlier, race
@@ -73,6 +77,22 @@ class Night:
                 if result.reason:
                     result.outcome, result.baseline = "failed", False
         return results
+
+    def _earlier(self, result: Result) -> list[Result]:
+        """What a result is held to."""
+        promoted = self.history.promoted(result.config, result.target, result.hardware)
+        return [] if self.accept else list(filter(None, promoted))
+
+    def _not_applied(self, target: TargetReport, result: Result) -> list[str]:
+        if result.outcome != "promoted" or self.accept:
+            return []
+        if earlier := self._earlier(result):
+            return gates.not_applied(target, result, earlier)
+        past = self.history.results(config=result.config)
+        elsewhere = [old for old in past if (old.target, old.outcome) == (result.target, "promoted")]
+        return [
+            f"no gate was applied: night {old.night} ran on other hardware ({old.hardware})" for old in elsewhere[-1:]
+        ]
 
     def _recorded(self, report: Report, target: TargetReport, digests: dict[str, str]) -> Result:
         host = target.node or report.host

@@ -12,34 +12,40 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from enginesmith.core import storage
+from enginesmith.core import folders, storage
 from enginesmith.core.records import Report, TargetReport
 from enginesmith.nightly.history import Result
+from enginesmith.report import secrets
 from enginesmith.runtime import ranking
 from enginesmith.runtime.engine import check_files
 
 
 def engine_hash(report: Report, target: TargetReport) -> str:
-    return storage.value_hash([target.name, target.files, target.options, target.hardware, report.signature])[:24]
+    """Of the bytes, and of all that decides how they run and what they accept."""
+    settings = target.model_dump(
+        include={"name", "backend", "precision", "device", "gpu", "dims", "options", "hardware", "files"}
+    )
+    return storage.value_hash([report.name, report.signature, settings, target.tuning and target.tuning.options])[:24]
 
 
 def keep(store: Path, out: Path, report: Report, target: TargetReport) -> None:
-    """Copy the very bytes that passed to a folder named by their hash, with samples to race them on."""
+    """Copy the very bytes that passed to a folder named by their hash, with samples to race them on.
+
+    An engine that is there already gets tonight's record.
+    """
     folder = store / "engines" / engine_hash(report, target)
-    staging = folder.with_name(f".{folder.name}")
-    if folder.exists():
-        return
-    shutil.rmtree(staging, ignore_errors=True)
     names = [*target.files, *(name for name in report.files if name.startswith("bundle/samples/"))]
-    for name in names:
-        (staging / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(out / name, staging / name)
-    check_files(staging, target.files)
     alone = target.model_copy(update={"graph": None, "graph_files": {}})
     kept = report.model_copy(update={"targets": [alone], "files": names, "reason": None})
     ranking.conclude(kept)
-    kept.write(staging / "report.json")
-    staging.rename(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    outdated = {f"bundle/samples/{name}" for name in storage.files_in(folder / "bundle/samples")} - set(names)
+    with folders.locked(folder), folders.change(folder, outdated) as staging:
+        for name in names:
+            (staging / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(out / name, staging / name)
+        check_files(staging, target.files)
+        secrets.cleaned(kept).write(staging / "report.json")
 
 
 def link(store: Path, result: Result) -> None:
