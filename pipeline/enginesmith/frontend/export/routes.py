@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import linecache
 import re
 import tempfile
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import onnx_ir as ir
 import torch
 import torch.fx.experimental._config
+from torch._export import utils
+from torch.onnx._internal.exporter import _registration, _schemas
 
 from enginesmith.compiler.graphs import nodes
 from enginesmith.core import usercode
@@ -30,6 +35,8 @@ from enginesmith.frontend.sources.subject import Subject
 
 MOST_PADDED = 32
 _TO_PYTHON = re.compile("Converting a tensor|Using len|Iterating over")
+_onnx_functions = functools.cache(_registration.onnxscript_apis.get_torchlib_ops)
+_onnx_signature = functools.cache(_schemas.op_signature_from_function)
 
 
 @dataclass
@@ -58,6 +65,27 @@ class Traced(torch.nn.Module):
         return tuple(result.index_select(0, torch.arange(count)) for result in results)
 
 
+@contextlib.contextmanager
+def _without_repeats() -> Iterator[None]:
+    """Torch parses the source of all its ONNX functions for each capture, and lists its operators thirty times."""
+    with (
+        mock.patch.object(_registration.onnxscript_apis, "get_torchlib_ops", _onnx_functions),
+        mock.patch.object(_schemas, "op_signature_from_function", _onnx_signature),
+        mock.patch.object(utils, "_materialize_cpp_cia_ops", functools.cache(utils._materialize_cpp_cia_ops)),
+    ):
+        yield
+
+
+@functools.cache
+def warm_exporter() -> None:
+    """Do the slow part of the exporter's registry ahead, for forked workers to share.
+
+    The registry itself cannot be kept: it lacks the operators of libraries that a model imports later, as torchvision.
+    """
+    with _without_repeats():
+        _registration.ONNXRegistry.from_torchlib()
+
+
 def dynamo(subject: Subject, seen: Observed, point: Point, route: str, opset: int) -> tuple[ir.Model, Doubts]:
     signature = subject.signature
     session = Session(subject, seen, repairs.ALWAYS if route == "plain" else repairs.ALL)
@@ -68,7 +96,7 @@ def dynamo(subject: Subject, seen: Observed, point: Point, route: str, opset: in
         {axis: hints[size] for axis, size in enumerate(spec.shape) if size in hints} for spec in signature.inputs
     )
     example = subject.tensors(generate(signature, point, np.random.default_rng(0)))
-    with torch.no_grad(), torch.fx.experimental._config.patch(backed_size_oblivious=True):
+    with torch.no_grad(), torch.fx.experimental._config.patch(backed_size_oblivious=True), _without_repeats():
         with guards.user_lines():
             traced = Traced(subject, session, route == "padded")
             program = torch.export.export(traced, example, dynamic_shapes=(shapes,), strict=False)
