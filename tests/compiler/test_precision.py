@@ -12,9 +12,11 @@ import pytest
 from enginesmith.compiler.precision import simulation
 from enginesmith.config.schema import Accuracy
 from enginesmith.core import host
+from enginesmith.core.precisions import FP32, INT8
 from enginesmith.core.samples import Sample
 from enginesmith.measure.accuracy import Scores
-from enginesmith.measure.parity import Limits, RelativeL2, largest_error
+from enginesmith.measure.comparison import Limits, compared
+from enginesmith.measure.parity import largest_error
 from onnx.reference import ReferenceEvaluator
 
 from tests.conftest import CPU_AND_RTX, SHARED_IMAGES
@@ -59,10 +61,10 @@ def test_errors_follow_the_contract():
     assert largest_error(want + np.array([0, 0, 0.1]), want) == pytest.approx(0.025)
     assert largest_error(np.array([4.0, 0, 1]), want) == largest_error(want[:2], want) == np.inf
     assert largest_error(np.array([1, 2, 3, 5]), np.array([1, 2, 3, 4])) == 0.25
-    assert [Limits("fp32", {"y": noise}).of("y") for noise in (0, 1e-3, 1)] == [1e-3, 4e-3, 1e-2]
-    assert (Limits("fp32").of("y", floating=False), Limits("int8", override={"y": 0.3}).of("y")) == (0, 0.3)
-    (total := RelativeL2()).add({"y": np.array([3.0, 4.5])}, {"y": np.array([3.0, 4.0])})
-    assert total.errors() == {"y": pytest.approx(0.1)}
+    assert [Limits(FP32, {"y": noise}).of("y") for noise in (0, 1e-3, 1)] == [1e-3, 4e-3, 1e-2]
+    assert (Limits(FP32).of("y", floating=False), Limits(INT8, override={"y": 0.3}).of("y")) == (0, 0.3)
+    total = compared({"y": np.array([3.0, 4.5])}, {"y": np.array([3.0, 4.0])}, Limits(INT8)).verdict().parity
+    assert {name: one.error for name, one in total.outputs.items()} == {"y": pytest.approx(0.1)}
 
 
 def test_only_tied_rows_of_a_ranked_list_may_swap():
@@ -72,8 +74,8 @@ def test_only_tied_rows_of_a_ranked_list_may_swap():
         order = [*range(row), row + 1, row, *range(row + 2, 8)]
         return {"scores": want["scores"], "labels": want["labels"][order]}
 
-    assert Limits().miss(swapped(2), want) is None
-    assert "'labels' is off" in Limits().miss(swapped(4), want)
+    assert compared(swapped(2), want).verdict().failure is None
+    assert "'labels' is off" in compared(swapped(4), want).verdict().failure
 
 
 def test_top_1_gives_the_drop_with_its_interval_and_ignores_filler_rows():

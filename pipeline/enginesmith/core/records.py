@@ -96,6 +96,18 @@ class Finding(Record):
         return f"{self.op}{where}: {self.reason}" + (f". {self.advice}" if self.advice else "")
 
 
+class Part(Record):
+    """Values of an output that share a scale: all of them, or those at some positions along an axis."""
+
+    axis: int | None = None
+    positions: list[int] = []
+    low: float
+    high: float
+    """The extremes that the reference gave there, without fill values."""
+    noise: float
+    """How far rounding alone moves them."""
+
+
 class Exported(Record):
     """The model as every later stage knows it."""
 
@@ -104,6 +116,9 @@ class Exported(Record):
     repairs: list[Repair] = []
     noise: dict[str, float] = {}
     """How far each output of the model moves under rounding alone."""
+    parts: dict[str, list[Part]] = {}
+    quantiser: str | None = None
+    """The first node that quantises, in a model that came quantised."""
     stand_ins: list[str] = []
     warnings: list[str] = []
     weights_hash: str = ""
@@ -115,6 +130,8 @@ class Prepared(Record):
 
     counts: dict[str, int] = {}
     labelled: bool = False
+    parts: dict[str, list[Part]] = {}
+    """The export's, widened by what the model gives on this data."""
     preprocess: dict[str, Any] = {}
     stand_ins: list[str] = []
     warnings: list[str] = []
@@ -139,6 +156,8 @@ class Reduced(Record):
     most_sensitive: list[str] = []
     tried: list[dict[str, Any]] = []
     seconds: float = 0
+    cut_short: bool = False
+    """The time limit ended the search, so another run may make another graph."""
 
 
 class Capability(Record):

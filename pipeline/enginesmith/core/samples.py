@@ -43,7 +43,12 @@ class SampleSet:
             with np.load(path) as file:
                 inputs, outputs = ({k[2:]: file[k] for k in file if k.startswith(side)} for side in ("i:", "o:"))
                 sample = Sample(inputs, outputs, file.get("labels"), str(file["kind"]))
-            yield sample
+            if sample.kind != "drawn":
+                yield sample
+                continue
+            for call in range(len(next(iter(inputs.values())))):  # many small calls share a file
+                own = ({name: x[call, ...] for name, x in side.items()} for side in (inputs, outputs))
+                yield Sample(next(own), next(own), kind="drawn")
 
     def add(self, sample: Sample) -> None:
         arrays: dict[str, Any] = {f"i:{name}": array for name, array in sample.inputs.items()}

@@ -150,7 +150,7 @@ class Cache:
                 path.touch()
             else:
                 index = self._produce(stage, label, path, produce)
-                why = why or _changed(last, hashes)
+                why = _changed(last, hashes) if why in ("", "cached") else why
                 self._fresh.add(key)
             _write_whole(last, json.dumps(hashes))
         return Entry(self.root / "objects" / index.folder, kind.model_validate(index.result), index.files, why)

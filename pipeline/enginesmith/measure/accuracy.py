@@ -14,6 +14,8 @@ from enginesmith.core.errors import EnginesmithError
 from enginesmith.core.records import TaskAccuracy
 from enginesmith.core.samples import Arrays, Sample
 
+_ASKED_BATCHES = 16
+
 
 def top_1(outputs: Arrays, labels: np.ndarray) -> np.ndarray:
     hits: np.ndarray = next(iter(outputs.values())).argmax(-1) == labels
@@ -25,24 +27,35 @@ class Scores:
         self._settings = settings
         self._metric: Callable[..., Any] = usercode.resolve(settings.metric) if settings.metric else top_1
         self._rows: list[tuple[float, float, float]] = []  # reference, engine, samples
-        self._chance = 0.0
+        self._chance, self._batches = 0.0, 0
 
-    def add(self, got: Arrays, sample: Sample, count: int) -> None:
-        sides = [sample.outputs, got]
+    def _score(self, outputs: Arrays, sample: Sample, count: int) -> np.ndarray:
         if sample.labels is not None and len(sample.labels) < count:  # the batch was filled up with repeats
-            sides = [
-                {n: x[: len(sample.labels)] if x.shape[:1] == (count,) else x for n, x in side.items()}
-                for side in sides
-            ]
-            count = len(sample.labels)
-        if not count:
-            return
+            outputs = {n: x[: len(sample.labels)] if x.shape[:1] == (count,) else x for n, x in outputs.items()}
         try:
-            reference, engine = (np.asarray(self._metric(side, sample.labels), float).reshape(-1) for side in sides)
+            return np.asarray(self._metric(outputs, sample.labels), float).reshape(-1)
         except Exception as error:
             raise EnginesmithError(f"accuracy.metric failed: {usercode.blamed(error)}") from error
+
+    def reads(self, sample: Sample, name: str, mask: np.ndarray, count: int) -> bool:
+        """Whether the score changes when these values of an output are spoilt. The first batches are asked."""
+        if self._batches >= _ASKED_BATCHES or (sample.labels is not None and not len(sample.labels)):
+            return False
+        spoilt, before = sample.outputs[name].copy(), self._score(sample.outputs, sample, count)
+        values = spoilt[mask]
+        spoilt[mask] = -3 * values - np.abs(values).max(initial=0) if values.dtype.kind == "f" else ~values
+        try:
+            return not np.array_equal(self._score(sample.outputs | {name: spoilt}, sample, count), before)
+        except EnginesmithError:
+            return True
+
+    def add(self, got: Arrays, sample: Sample, count: int) -> None:
+        if sample.labels is not None and not len(sample.labels):
+            return
+        reference, engine = (self._score(side, sample, count) for side in (sample.outputs, got))
         if not np.isfinite(reference).all() or not reference.size or engine.shape != reference.shape:
             raise EnginesmithError("accuracy.metric must give one finite number, or one for each sample")
+        count, self._batches = count if sample.labels is None else min(count, len(sample.labels)), self._batches + 1
         self._rows += [(a, b, count / len(reference)) for a, b in zip(reference, engine)]
         if self._metric is top_1:
             self._chance = 1 / next(iter(got.values())).shape[-1]
@@ -65,6 +78,15 @@ class Scores:
             drop=drop,
             drop_interval=(drop - spread, drop + spread),
             max_drop=self._settings.max_drop,
+        )
+
+    def miss(self) -> str | None:
+        found = self.result()
+        if found.drop is None or not self.can_decide() or found.drop <= self._settings.max_drop + 1e-9:
+            return None
+        return (
+            f"{found.metric} falls from {found.reference:.4g} to {found.engine:.4g} on {found.samples} samples, "
+            f"more than max_drop {found.max_drop:g}"
         )
 
     def can_decide(self) -> bool:

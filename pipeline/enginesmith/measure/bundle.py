@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,11 +11,12 @@ from pathlib import Path
 import numpy as np
 
 from enginesmith.config.schema import Accuracy
+from enginesmith.core.precisions import Precision
 from enginesmith.core.records import Exported, Prepared, Signature
 from enginesmith.core.samples import Sample, SampleSet, point_of, within
 from enginesmith.core.storage import GRAPH
 from enginesmith.core.targets import Target
-from enginesmith.measure.parity import Limits
+from enginesmith.measure.comparison import Limits
 
 
 @dataclass(frozen=True)
@@ -34,18 +36,24 @@ class Bundle:
     def narrowed(self, target: Target) -> Bundle:
         return dataclasses.replace(self, signature=self.signature.narrowed(target))
 
-    def limits(self, precision: str) -> Limits:
-        return Limits(precision, self.exported.noise, self.accuracy.max_error)
+    def limits(self, precision: Precision) -> Limits:
+        parts = self.exported.parts | self.prepared.parts
+        return Limits(precision, self.exported.noise, self.accuracy.max_error, parts)
+
+    @property
+    def scored(self) -> bool:
+        """Whether there is a task metric to take."""
+        return bool(self.prepared.counts.get("evaluation") and (self.prepared.labelled or self.accuracy.metric))
 
     def samples(self) -> Iterator[Sample]:
         """The generated samples at sizes that the signature covers."""
-        saved = SampleSet(self.folder / "samples")
+        saved = itertools.chain(SampleSet(self.folder / "samples"), SampleSet(self.folder / "drawn"))
         return (part for sample in saved for part in self._fitted(sample, whole=sample.kind == "random"))
 
-    def data(self, role: str) -> Iterator[Sample]:
-        """The `calibration`, `held_out` or `evaluation` set, in batches that the signature covers."""
-        saved = SampleSet(self.data_folder / role) if self.data_folder else ()
-        return (part for sample in saved for part in self._fitted(sample))
+    def data(self, *roles: str) -> Iterator[Sample]:
+        """Sets such as `calibration`, `held_out` and `evaluation`, in batches that the signature covers."""
+        saved = (sample for role in roles if self.data_folder for sample in SampleSet(self.data_folder / role))
+        return (part for sample in saved for part in self._fitted(sample, whole=sample.kind == "resized"))
 
     def batches(self, role: str) -> int:
         return len(SampleSet(self.data_folder / role)) if self.data_folder else 0

@@ -1,56 +1,16 @@
-"""What "matches" means."""
+"""The arithmetic of comparing arrays. `comparison` decides what passes."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 
 import numpy as np
 
 from enginesmith.core.samples import Arrays, Sample
 
-LIMITS = {"fp32": 1e-3, "fp16": 2e-2, "int8": 0.15}
 TIE = 2e-4  # of the top score
 SHORTEST_RANKING = 8
-NOISE_CAP = 1e-2  # the furthest that a model's own noise widens the FP32 limit
-NOISE_MARGIN = 4  # a runtime rounds in other places than the probe that measured the noise
-
-
-@dataclass(frozen=True)
-class Limits:
-    """The error allowed to each output."""
-
-    precision: str = "fp32"
-    noise: Mapping[str, float] = field(default_factory=dict)
-    override: float | Mapping[str, float] | None = None
-
-    def of(self, name: str, floating: bool = True) -> float:
-        given = self.override.get(name) if isinstance(self.override, Mapping) else self.override
-        if self.precision == "fp32" and not floating:
-            return given if given and isinstance(self.override, Mapping) else 0.0
-        widened = min(NOISE_MARGIN * self.noise.get(name, 0), NOISE_CAP)
-        return given or max(LIMITS[self.precision], widened)
-
-    def excess(self, got: Arrays, want: Arrays) -> float:
-        """The worst output's error as a multiple of its limit."""
-        got = untied(got, want)
-        ratios = (
-            largest_error(got[name], array) / max(self.of(name, array.dtype.kind == "f"), 1e-12)
-            for name, array in want.items()
-        )
-        return max(ratios, default=0.0)
-
-    def miss(self, got: Arrays, want: Arrays) -> str | None:
-        """Why these outputs do not match, if they don't."""
-        got = untied(got, want)
-        for name, array in want.items():
-            if problem := malformed(name, got, array):
-                return problem
-            error, limit = largest_error(got[name], array), self.of(name, array.dtype.kind == "f")
-            if error > limit:
-                return f"output '{name}' is off by {error:.3g} (limit {limit:.3g})"
-        return None
 
 
 def untied(got: Arrays, want: Arrays) -> Arrays:
@@ -88,18 +48,14 @@ def malformed(name: str, got: Arrays, want: np.ndarray) -> str | None:
         return f"output '{name}' is missing"
     if got[name].shape != want.shape:
         return f"output '{name}' has shape {list(got[name].shape)}, not {list(want.shape)}"
-    if want.dtype.kind == "f" and not np.array_equal(np.isfinite(got[name]), np.isfinite(want)):
+    if want.dtype.kind == "f" and not _agree_where_not_finite(got[name], want):
         return f"output '{name}' differs from the reference in where it is NaN or infinite"
     return None
 
 
-def _finite_parts(got: np.ndarray, want: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
-    """The difference and the reference where that is finite; None if the two disagree elsewhere."""
-    finite = np.isfinite(want)
-    if not np.isfinite(got[finite]).all() or not np.array_equal(got[~finite], want[~finite], equal_nan=True):
-        return None
-    reference = want[finite].astype(np.float64)
-    return got[finite] - reference, reference
+def _agree_where_not_finite(got: np.ndarray, want: np.ndarray) -> bool:
+    odd = ~(np.isfinite(want) & np.isfinite(got))
+    return np.array_equal(got[odd], want[odd], equal_nan=True)
 
 
 def largest_error(got: np.ndarray, want: np.ndarray) -> float:
@@ -108,34 +64,11 @@ def largest_error(got: np.ndarray, want: np.ndarray) -> float:
         return math.inf
     if want.dtype.kind != "f":
         return float(np.mean(got != want)) if want.size else 0.0
-    if (parts := _finite_parts(got, want)) is None:
+    if not _agree_where_not_finite(got, want):
         return math.inf
-    difference, reference = (float(np.abs(part).max(initial=0)) for part in parts)
+    values = want[finite := np.isfinite(want)].astype(np.float64)
+    difference, reference = (float(np.abs(part).max(initial=0)) for part in (got[finite] - values, values))
     return difference / (reference or 1.0)
-
-
-class RelativeL2:
-    """Each output's relative L2 error over many calls; for integers, the share that differs."""
-
-    def __init__(self) -> None:
-        self._sums: dict[str, np.ndarray] = {}
-        self._integers: set[str] = set()
-
-    def add(self, got: Arrays, want: Arrays) -> None:
-        for name, array in want.items():
-            sums = self._sums.setdefault(name, np.zeros(2))
-            if got[name].shape != array.shape:
-                sums += (math.inf, 1)
-            elif array.dtype.kind != "f":
-                self._integers.add(name)
-                sums += (np.count_nonzero(got[name] != array), array.size)
-            else:
-                parts = _finite_parts(got[name], array)
-                sums += [np.square(part).sum() for part in parts] if parts else (math.inf, 1)
-
-    def errors(self) -> dict[str, float]:
-        shares = {name: float(wrong / (total or 1)) for name, (wrong, total) in self._sums.items()}
-        return {name: share if name in self._integers else math.sqrt(share) for name, share in shares.items()}
 
 
 def has_non_finite(samples: Iterable[Sample]) -> bool:

@@ -13,12 +13,12 @@ from enginesmith.config.reading import Document
 from enginesmith.config.schema import Accuracy, Benchmark
 from enginesmith.core import folders, host, storage
 from enginesmith.core.errors import ConfigError, EnginesmithError, suggest
+from enginesmith.core.precisions import PRECISIONS
 from enginesmith.core.records import Report, TargetReport
 from enginesmith.core.samples import SampleSet
 from enginesmith.core.targets import Target
 from enginesmith.jobs.run import Run
 from enginesmith.measure.bundle import Bundle
-from enginesmith.measure.parity import LIMITS
 from enginesmith.runtime import ranking
 from enginesmith.runtime.engine import check_files, read_report
 from enginesmith.stages import engines, output
@@ -121,10 +121,9 @@ def _one(
 
 def _held_to_its_record(bundle: Bundle, record: TargetReport) -> Bundle:
     """Where a task metric passed an INT8 graph and cannot be measured here, the graph's own error sets the limit."""
-    waived = {name: one.error or 0 for name, one in record.parity.outputs.items() if one.limit is None}
-    if not waived or bundle.prepared.labelled:
+    if bundle.scored:
         return bundle
-    limits = {name: max(LIMITS["int8"], 1.25 * error) for name, error in waived.items()}
+    limits = bundle.limits(PRECISIONS[record.precision]).held_to(record.parity)
     return dataclasses.replace(bundle, accuracy=bundle.accuracy.model_copy(update={"max_error": limits}))
 
 

@@ -161,10 +161,10 @@ class Deploy:
         self.bundle = dataclasses.replace(self.bundle, data_folder=data.folder, prepared=data.result)
         self.report.preprocess = data.result.preprocess
         self.report.warnings += data.result.warnings
-        for role in ("calibration", "held_out", "evaluation"):
+        for role in ("calibration", "stretched", "held_out", "resized", "evaluation"):
             files = {name: digest for name, digest in data.files.items() if name.startswith(role)}
             self.digests[f"{role} data"] = storage.value_hash(files)
-            if role == "held_out" or (
+            if role in ("held_out", "resized") or (
                 role == "evaluation" and sum((data.folder / n).stat().st_size for n in files) <= BUNDLED_BYTES
             ):
                 self.files |= {f"bundle/data/{name}": data.folder / name for name in files}
@@ -181,23 +181,40 @@ class Deploy:
         if gaps := [finding for finding in lowered.result.findings if finding.resolution == "unresolved"]:
             raise EnginesmithError(_unresolved(gaps))
         folder, hashes = lowered.folder, lowered.files
-        calibrated = self._calibrate(target, lowered) if target.precision == "int8" else None
+        if (quantiser := bundle.exported.quantiser) and target.precision != "int8":
+            raise EnginesmithError(
+                f"the model is quantised already ({quantiser}), so this would not be {target.precision.upper()}. "
+                "Use precision: int8, which keeps its scales, or deploy the float model that it was made from"
+            )
+        as_it_is = target.precision == "fp32" or (quantiser and not quantiser.startswith("Dequantize"))
+        calibrated = self._calibrate(target, lowered) if target.precision == "int8" and not as_it_is else None
         self._unreduced[target.name] = (folder / GRAPH, calibrated)
-        if target.precision == "int8" or (
-            target.precision == "fp16" and (target.backend != "openvino" or target.keep_fp32)
-        ):
+        if not as_it_is:
             shares = target.is_tensorrt or (target.backend, target.precision) == ("onnxruntime", "fp16")
             parts: dict[str, Any] = engines.judging_parts(bundle, self.digests) | {
                 "graph": lowered.digest,
                 "calibration data": self.digests.get("calibration data"),
                 "keep_fp32": target.keep_fp32,
             }
-            parts["form"] = (target.precision, shares or (target.backend, target.device_kind), bundle.prepared.labelled)
+            parts["form"] = (
+                target.precision,
+                shares or (target.backend, target.device_kind, target.options),
+                bundle.prepared.labelled,
+            )
             parts.pop("evaluation data", None)
             job = ("compiler.precision.job:reduce", folder / GRAPH, target, bundle, FOLDER, calibrated)
             reduced = run.stage(
-                f"{target.name}: {target.precision} graph", parts, Reduced, *job, libraries=("openvino", "nncf")
+                f"{target.name}: {target.precision} graph",
+                parts,
+                Reduced,
+                *job,
+                libraries=("openvino", "nncf"),
+                reusable=lambda found: not found.cut_short,
             )
+            if reduced.result.cut_short:
+                self.report.warnings.append(
+                    f"{target.name}: accuracy.search_seconds cut the search short, so the engine may vary"
+                )
             folder, hashes, report.reduction = reduced.folder, reduced.files, reduced.result
         report.graph_files, report.graph = outcome.add(folder, hashes), f"{target.name}/{GRAPH}"
 

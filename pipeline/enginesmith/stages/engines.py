@@ -93,7 +93,7 @@ def capability(run: Run, target: Target) -> Capability:
 
 def judging_parts(bundle: Bundle, digests: dict[str, str]) -> dict[str, Any]:
     """What a comparison with the reference depends on."""
-    digests = {name: digest for name, digest in digests.items() if name != "calibration data"}
+    digests = {name: digest for name, digest in digests.items() if name not in ("calibration data", "stretched data")}
     return {**digests, "dims": bundle.signature.dims, "accuracy": bundle.accuracy, "processor": host.cpu()}
 
 

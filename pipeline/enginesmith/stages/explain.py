@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import math
 from pathlib import Path
 
 import onnx_ir as ir
@@ -12,10 +13,11 @@ from enginesmith.backends.openvino import driver as openvino
 from enginesmith.compiler.graphs import files, nodes, tidying
 from enginesmith.compiler.precision import layers, simulation
 from enginesmith.compiler.rewrites.driver import make_runnable
+from enginesmith.core.precisions import PRECISIONS
 from enginesmith.core.records import Explanation, Layer, TargetReport
 from enginesmith.core.samples import Arrays, Sample
 from enginesmith.measure.bundle import Bundle
-from enginesmith.measure.parity import RelativeL2, largest_error
+from enginesmith.measure.comparison import compared
 
 _HALF = "~half"
 
@@ -43,16 +45,15 @@ def explain(folder: Path, record: TargetReport, bundle: Bundle) -> Explanation:
     )
 
     result = Explanation(ran_on="OpenVINO" if on_its_runtime else "the graph, on ONNX Runtime")
-    limits = bundle.limits(record.precision)
+    limits = bundle.limits(PRECISIONS[record.precision])
     got = {
         name: x.reshape(wanted[name].shape) for name, x in got.items() if name in wanted and x.size == wanted[name].size
     }
     for name, node in ((name, node) for name, node in makers.items() if name in got):
-        (total := RelativeL2()).add(got, {name: wanted[name]})
-        error = total.errors()[name] if record.precision == "int8" else largest_error(got[name], wanted[name])
+        verdict = compared({name: got[name]}, {name: wanted[name]}, limits).verdict()
         result.compared += 1
-        if error > limits.of(name) and result.first_miss is None:
-            result.first_miss = _layer(node, error)
+        if verdict.failure and result.first_miss is None:
+            result.first_miss = _layer(node, verdict.parity.error or math.inf)
     if record.status == "verified" and (timer := backends.backend(record.backend)).probe(target).run:
         result.times = _by_line(graph, timer.layer_times(folder / str(record.artifact), target, sample.inputs))
     return result

@@ -18,6 +18,7 @@ from enginesmith.compiler.rewrites.rule import Rewrite
 from enginesmith.compiler.support.checker import Checker, note_traits
 from enginesmith.core import storage
 from enginesmith.core.errors import EnginesmithError, listing
+from enginesmith.core.precisions import FP32
 from enginesmith.core.records import Finding, Lowered
 from enginesmith.core.storage import GRAPH, copy_graph
 from enginesmith.core.targets import Target
@@ -126,7 +127,7 @@ def _save_and_compare(model: ir.Model, bundle: Bundle, rules: list[Rewrite] | No
     if passed.exists():
         return None
     try:
-        misses = finishing.compare(graph, bundle.signature, bundle.samples(), bundle.limits("fp32"))
+        misses = finishing.compare(graph, bundle.signature, bundle.samples(), bundle.limits(FP32))
     except EnginesmithError as error:
         return str(error)
     if misses:

@@ -8,6 +8,7 @@ import os
 import queue
 import re
 import shutil
+import warnings
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -56,17 +57,21 @@ def read_graph(graph: Path) -> Any:
     return model
 
 
-def store_in_half(model: Any, pinned: Collection[str]) -> None:
-    """Keep weights in FP16, but for those that the pinned operations read and those that FP16 cannot hold."""
+def store_in_half(model: Any, kept: Collection[Any], tensors: set[str]) -> None:
+    """Keep weights in FP16, but for the named tensors, those that kept operations read and those out of its range."""
     import openvino as ov
 
-    for op in model.get_ops():
-        if op.get_type_name() == "Constant" and op.get_element_type() == ov.Type.f32:
-            readers = [port for port in op.output(0).get_target_inputs() if port.get_node().get_name() not in pinned]
-            if readers and op.data.size > 1 and 2**-14 < np.abs(op.data).max() < 65504:
-                stored = ov.opset13.convert(ov.opset13.constant(op.data.astype(np.float16)), ov.Type.f32)
-                for port in readers:
-                    port.replace_source_output(stored.output(0))
+    pinned = {op.get_name() for op in kept}
+    with warnings.catch_warnings(action="ignore"):  # 2026 has no other way from Python, and deprecates this one
+        for op in kept:
+            op.get_rt_info()["precise_0"] = ""  # saved as DisablePrecisionConversion: it does not compute in f16
+    floats = [op for op in model.get_ops() if op.get_type_name() == "Constant" and op.get_element_type() == ov.Type.f32]
+    for op in [op for op in floats if op.data.size > 1] or floats:
+        readers = [port for port in op.output(0).get_target_inputs() if port.get_node().get_name() not in pinned]
+        if readers and not tensors & op.output(0).names and 2**-14 < np.abs(op.data).max(initial=0) < 65504:
+            stored = ov.opset13.convert(ov.opset13.constant(op.data.astype(np.float16)), ov.Type.f32)
+            for port in readers:
+                port.replace_source_output(stored.output(0))
 
 
 def save_beside(graph: Path, model: Any, folder: Path) -> None:

@@ -56,7 +56,7 @@ def multiply_adds(model: ir.Model, bundle: Bundle) -> dict[str, int]:
     values = [
         value for node in products for value in (*node.inputs[:2], node.outputs[0]) if not nodes.is_constant(value)
     ]
-    seen = next(layers.watch(model, {value.name for value in values}, bundle.data("calibration")))
+    seen = next(layers.watch(model, {value.name for value in values}, bundle.data("calibration", "stretched")))
     counts = {}
     for node in products:
         a, b, result = (
@@ -134,8 +134,8 @@ class Statistics:
 def collect(model: ir.Model, extra: Iterable[ir.Value], bundle: Bundle) -> dict[str, Statistics]:
     found = {value.name: Statistics(1, KEPT_ROWS // 4) for value in extra}
     found |= {node.inputs[0].name: Statistics(-1 if node.op_type == "MatMul" else 1) for node in weighted_layers(model)}
-    size = bundle.count(next(bundle.data("calibration")))
-    for done, tensors in enumerate(layers.watch(model, found, bundle.data("calibration")), 1):
+    size = bundle.count(next(bundle.data("calibration", "stretched")))
+    for done, tensors in enumerate(layers.watch(model, found, bundle.data("calibration", "stretched")), 1):
         for name, array in tensors.items():
             found[name].add(array, size)
         workers.progress("calibrating", min(done / bundle.batches("calibration"), 1))

@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import itertools
+import tempfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import onnx_ir as ir
 
-from enginesmith.compiler.graphs import files
+from enginesmith.backends.openvino import driver as openvino
+from enginesmith.compiler.graphs import files, nodes
 from enginesmith.compiler.precision import half, layers, ranges, search, simulation
+from enginesmith.compiler.precision.nncf_int8 import Nncf
 from enginesmith.core.errors import EnginesmithError
+from enginesmith.core.precisions import FP16
 from enginesmith.core.records import Reduced
 from enginesmith.core.samples import Sample
-from enginesmith.core.storage import GRAPH
+from enginesmith.core.storage import GRAPH, copy_graph
 from enginesmith.core.targets import Target
 from enginesmith.jobs import workers
 from enginesmith.measure.bundle import Bundle
+from enginesmith.measure.comparison import Comparison
 
 AIM = 0.5  # of the limit: the device sums in another order than the simulation, and on other inputs
 _SMALL = 1 << 21
@@ -39,24 +44,44 @@ def safe_nodes(model: ir.Model, target: Target, bundle: Bundle) -> list[str]:
     return [name for name in half.candidates(model) if name not in kept]
 
 
-def reduce(model: ir.Model, target: Target, bundle: Bundle, folder: Path) -> Reduced:
-    clock, limits = search.Clock(bundle.accuracy.search_seconds), bundle.limits("fp16")
-    safe, result = safe_nodes(model, target, bundle), Reduced(recipe="measured ranges")
+def _is_weight(value: ir.Value | None) -> bool:
+    return nodes.is_constant(value) and nodes.is_tensor(value, half.FLOAT)
+
+
+def reduce(graph: Path, model: ir.Model, target: Target, bundle: Bundle, folder: Path) -> Reduced:
+    clock, limits = search.Clock(bundle.accuracy.search_seconds), bundle.limits(FP16)
+    stored = Nncf(graph, model, target, bundle) if target.backend == "openvino" else None
+    runs_here = stored is not None and target.device_kind == "cpu"
+    if runs_here and not target.keep_fp32:  # OpenVINO's own compression stands where it is good enough
+        with tempfile.TemporaryDirectory() as scratch:
+            plain = Path(scratch) / openvino.build(graph, Path(scratch), target, bundle.signature).file
+            comparison = Comparison(limits, bundle.signature).run(
+                openvino.open_artifact(plain, target), steering(bundle)
+            )
+        if comparison.excess() <= AIM:
+            copy_graph(graph, folder)
+            return Reduced(recipe="FP16 weights")
+    if runs_here:  # where FP16 is only storage, no range is unsafe
+        pinned = layers.matching(model, target.keep_fp32)
+        possible = [node.name for node in model.graph if any(map(_is_weight, node.inputs)) or node.name in pinned]
+        safe = [name for name in possible if name not in pinned]
+    else:
+        possible, safe = half.candidates(model), safe_nodes(model, target, bundle)
+    result = Reduced(recipe="FP16 weights" if runs_here else "measured ranges")
     if not safe:
-        raise EnginesmithError("no layer of this model can compute in FP16 safely; use precision: fp32")
+        what = "has weights that FP16 can hold" if runs_here else "can compute in FP16 safely"
+        raise EnginesmithError(f"no layer of this model {what}, so this would be FP32; use precision: fp32")
 
     def converted(chosen: Collection[str]) -> ir.Model:
         half.convert(copy := model.clone(), set(chosen))
         return copy
 
     def excess(chosen: Collection[str]) -> float:
-        run, worst = simulation.open_model(converted(chosen)), 0.0
-        for sample in steering(bundle):
-            try:
-                worst = max(worst, limits.excess(run(sample.inputs), sample.outputs))
-            except Exception:  # such as an index that rounding has put out of range
-                return float("inf")
-        return worst
+        if stored and runs_here:
+            run = stored.open(stored.in_half(set(possible) - set(chosen)))
+        else:
+            run = simulation.open_model(converted(chosen))
+        return Comparison(limits, bundle.signature).run(run, steering(bundle)).excess()
 
     workers.progress("rounding to FP16")
     tried = [(excess(safe), safe)]
@@ -74,10 +99,12 @@ def reduce(model: ir.Model, target: Target, bundle: Bundle, folder: Path) -> Red
     _, chosen = min(tried, key=lambda one: (max(one[0], AIM), -len(one[1])))
     result.recipe += "" if chosen is safe else ", then a search"
     live = layers.from_data(model)
-    possible = set(half.candidates(model)) & {node.name for node in model.graph if node.outputs[0] in live}
-    result.keep_fp32 = layers.labels(
-        model, (node.name for node in model.graph if node.name in possible - set(chosen)), possible
-    )
-    result.seconds = round(clock.elapsed, 1)
-    files.save(converted(chosen), folder / GRAPH)
+    among = set(possible) & {node.name for node in model.graph if runs_here or node.outputs[0] in live}
+    in_float = among - set(chosen)
+    result.keep_fp32 = layers.labels(model, (node.name for node in model.graph if node.name in in_float), among)
+    result.seconds, result.cut_short = round(clock.elapsed, 1), clock.cut_short
+    if stored:
+        stored.save(stored.in_half(set(possible) - set(chosen)), folder)
+    else:
+        files.save(converted(chosen), folder / GRAPH)
     return result

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,17 +18,20 @@ from enginesmith.compiler.precision import calibration, fp16, layers, qdq, searc
 from enginesmith.compiler.precision.nncf_int8 import Nncf
 from enginesmith.compiler.precision.own_int8 import Qdq
 from enginesmith.core.errors import EnginesmithError
+from enginesmith.core.precisions import INT8
 from enginesmith.core.records import Reduced
 from enginesmith.core.targets import Target
 from enginesmith.jobs import workers
 from enginesmith.measure.bundle import Bundle
-from enginesmith.measure.parity import LIMITS, RelativeL2
+from enginesmith.measure.comparison import Comparison, Limits
 
 LEAST_SHARE = 0.1  # of multiply-adds; with less, the engine is not called INT8
 ERROR_PER_DROP = 10  # on ImageNet classifiers, a relative L2 error of 0.1 costs under one point of top-1
 _ROOM_TO_SPARE = 0.3  # of the aim
 _WORTH_INTEGER_SCORES = 1.05  # times the error without them
 _RANKING_SAMPLES = 8
+_MARGIN = 0.95  # of the limit
+_SCALE = Limits(INT8).of("")
 
 
 @dataclass
@@ -46,7 +50,7 @@ class Attempt:
 class Search:
     def __init__(self, graph: Path, model: ir.Model, target: Target, bundle: Bundle, calibrated: Path) -> None:
         self.model, self.target, self.bundle = model, target, bundle
-        self.clock, self.limits = search.Clock(bundle.accuracy.search_seconds), bundle.limits("int8")
+        self.clock, self.limits = search.Clock(bundle.accuracy.search_seconds), bundle.limits(INT8)
         self.work = calibration.multiply_adds(model, bundle)
         self.pinned = layers.matching(model, target.keep_fp32)
         self.layers = [node.name for node in calibration.weighted_layers(model) if node.name not in self.pinned]
@@ -58,30 +62,34 @@ class Search:
         self.nncf = Nncf(graph, model, target, bundle) if target.backend == "openvino" else None
         self.attempts: list[Attempt] = []
         self._best: Any = None
+        self._size_misses = False
         # Errors are multiples of the limit, scaled to its default. A task's budget has no labels here to be tested on.
-        judged = bundle.prepared.labelled or (bundle.accuracy.metric and bundle.prepared.counts.get("evaluation"))
-        self.aim = min(0.95 * LIMITS["int8"], ERROR_PER_DROP * bundle.accuracy.max_drop if judged else 1)
+        self.aim = min(_MARGIN * _SCALE, ERROR_PER_DROP * bundle.accuracy.max_drop if bundle.scored else 1)
 
     @functools.cached_property
     def ranked(self) -> list[search.Group]:
         own, recipe = self.own, self.best_own_recipe
 
         def error_alone(group: search.Group) -> float:
-            return self.error(own.open(own.make(recipe, set(own.layers) - set(group))), _RANKING_SAMPLES)
+            return self.error(own.open(own.make(recipe, set(own.layers) - set(group))), quick=True)
 
         return search.rank(self.layers, error_alone, self.clock)
 
     def most_sensitive(self) -> list[str]:
         return layers.labels(self.model, itertools.chain(*self.ranked[:5]), ())[:5]
 
-    def error(self, run: Runner, most: int | None = None) -> float:
-        total, count = RelativeL2(), 0
-        for sample in self.bundle.data("held_out"):
-            total.add(run(sample.inputs), sample.outputs)
-            count += self.bundle.count(sample)
-            if most is not None and count >= most:
-                break
-        return max(error * LIMITS["int8"] / self.limits.of(name) for name, error in total.errors().items())
+    def error(self, run: Runner, quick: bool = False) -> float:
+        """Over the held-out set, unless a single size comes near its limit. A quick one takes a few batches."""
+        held, resized = self.bundle.data("held_out"), self.bundle.data("resized")
+        if quick:
+            held = itertools.islice(
+                held, math.ceil(_RANKING_SAMPLES / self.bundle.count(next(self.bundle.data("held_out", "resized"))))
+            )
+        judged = itertools.chain(held, resized if not quick or self._size_misses else ())
+        comparison = Comparison(self.limits, self.bundle.signature).run(run, judged)
+        overall, worst = comparison.excess(overall=True), comparison.excess()
+        self._size_misses |= not quick and worst > max(_MARGIN, 1.5 * overall)
+        return _SCALE * (worst if worst > _MARGIN or not overall or (quick and self._size_misses) else overall)
 
     def share(self, names: Collection[str]) -> float:
         return sum(self.work[name] for name in names if name in self.work) / (sum(self.work.values()) or 1)
@@ -118,8 +126,8 @@ class Search:
 
     def _try_scores(self) -> None:
         best = self.best
-        within = best.error <= self.aim and not self.clock.spent()
-        if within and isinstance(best.recipe, qdq.Recipe) and set(self.own.scores) - self.pinned:
+        possible = isinstance(best.recipe, qdq.Recipe) and set(self.own.scores) - self.pinned
+        if possible and best.error <= self.aim and not self.clock.spent():
             self.attempt(replace(best.recipe, name=f"{best.recipe.name}, INT8 scores", scores=True), best.kept)
 
     def run(self, folder: Path) -> Reduced:
@@ -131,7 +139,7 @@ class Search:
         for index, (recipe, enough) in enumerate(turns):
             workers.progress(recipe.name, index / len(turns))
             met = self.attempt(recipe, ()) <= self.aim * (enough if real else 1)
-            if (met and self.best.share >= LEAST_SHARE) or self.clock.spent(0.5):
+            if (met and self.best.share >= LEAST_SHARE) or (index + 1 < len(turns) and self.clock.spent(0.5)):
                 break
         result, recipe = Reduced(recipe=""), self.best_own_recipe
         if self.best.error > self.aim and not self.clock.spent():
@@ -158,6 +166,7 @@ class Search:
             min(best.error, 1e30),
             round(self.clock.elapsed, 1),
         )
+        result.cut_short = self.clock.cut_short
         result.tried = [
             {
                 "recipe": one.recipe.name,

@@ -7,8 +7,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from enginesmith.compiler.graphs import files, tidying
-from enginesmith.compiler.precision import calibration, fp16, int8, layers, qdq
-from enginesmith.compiler.precision.nncf_int8 import Nncf
+from enginesmith.compiler.precision import calibration, fp16, int8, qdq
 from enginesmith.core.errors import EnginesmithError
 from enginesmith.core.records import Record, Reduced
 from enginesmith.core.targets import Target
@@ -22,7 +21,7 @@ def _typed(graph: Path) -> ir.Model:
 
 def calibrate(graph: Path, bundle: Bundle, folder: Path) -> Record:
     """One pass over the samples, for every INT8 target that has this graph."""
-    if next(bundle.data("calibration"), None) is None or next(bundle.data("held_out"), None) is None:
+    if next(bundle.data("calibration", "stretched"), None) is None:
         raise EnginesmithError("no calibration sample lies within this target's `dims`")
     model = _typed(graph)
     calibration.save(calibration.collect(model, qdq.tensors_to_calibrate(model), bundle), folder)
@@ -34,10 +33,7 @@ def reduce(graph: Path, target: Target, bundle: Bundle, folder: Path, calibrated
     model = _typed(graph)
     if calibrated is not None:
         return int8.Search(graph, model, target, bundle, calibrated).run(folder)
-    if target.backend != "openvino":
-        return fp16.reduce(model, target, bundle, folder)
-    Nncf(graph, model, target, bundle).save_half(layers.matching(model, target.keep_fp32), folder)
-    return Reduced(recipe="FP16 weights", keep_fp32=target.keep_fp32)
+    return fp16.reduce(graph, model, target, bundle, folder)
 
 
 def most_sensitive(graph: Path, target: Target, bundle: Bundle, calibrated: Path) -> list[str]:

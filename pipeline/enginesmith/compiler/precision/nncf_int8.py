@@ -47,7 +47,7 @@ TRANSFORMER, CONVOLUTIONAL = Recipe("NNCF transformer, SmoothQuant 0.5", 0.5), R
 
 class Nncf:
     def __init__(self, graph: Path, model: ir.Model, target: Target, bundle: Bundle) -> None:
-        self.graph, self.target, self.bundle = graph, target, bundle
+        self.graph, self.model, self.target, self.bundle = graph, model, target, bundle
         self._results = {node.name: node.outputs[0].name for node in model.graph}
         products = {node.op_type for node in model.graph}
         self.recipe = (
@@ -71,7 +71,7 @@ class Nncf:
         return nncf.quantize(
             model,
             nncf.Dataset(_Batches(self.bundle, [port.names for port in model.inputs])),
-            subset_size=MOST_BATCHES,
+            subset_size=MOST_BATCHES + self.bundle.batches("stretched"),
             model_type=nncf.ModelType.TRANSFORMER if recipe.smoothing else None,
             ignored_scope=nncf.IgnoredScope(
                 names=[op.get_friendly_name() for ops in located.values() for op in ops], validate=False
@@ -119,12 +119,12 @@ class Nncf:
     def save(self, made: Any, folder: Path) -> None:
         openvino.save_beside(self.graph, made, folder)
 
-    def save_half(self, kept: Collection[str], folder: Path) -> None:
-        """FP16 weights, but for the kept nodes'."""
+    def in_half(self, kept: Collection[str]) -> Any:
+        """FP16 weights, but for the kept nodes, which a device that computes in FP16 is told to leave alone."""
         model = openvino.read_graph(self.graph)
-        pinned = {op.get_name() for op in itertools.chain(*self._locate(model, kept).values())}
-        openvino.store_in_half(model, pinned)
-        openvino.save_beside(self.graph, model, folder)
+        read = {value.name for node in self.model.graph if node.name in kept for value in node.inputs if value}
+        openvino.store_in_half(model, list(itertools.chain(*self._locate(model, kept).values())), read)
+        return model
 
 
 class _Batches:
@@ -135,5 +135,6 @@ class _Batches:
 
     def __iter__(self) -> Iterator[Arrays]:
         step = max(self._bundle.batches("calibration") // MOST_BATCHES, 1)
-        for sample in itertools.islice(self._bundle.data("calibration"), 0, None, step):
+        spread = itertools.islice(self._bundle.data("calibration"), 0, step * MOST_BATCHES, step)
+        for sample in itertools.chain(self._bundle.data("stretched"), spread):
             yield {name: sample.inputs[name] for names in self._ports for name in names & sample.inputs.keys()}

@@ -13,15 +13,21 @@ Group = list[str]
 
 
 class Clock:
+    """Every search is bounded by its steps. The time limit only cuts one short, and that is remembered."""
+
     def __init__(self, seconds: float) -> None:
         self._start, self._seconds = time.monotonic(), seconds
+        self.cut_short = False
 
     @property
     def elapsed(self) -> float:
         return time.monotonic() - self._start
 
     def spent(self, share: float = 1.0) -> bool:
-        return self.elapsed >= share * self._seconds
+        """Ask only where there is a step left to take."""
+        over = self.elapsed >= share * self._seconds
+        self.cut_short |= over
+        return over
 
 
 def rank(names: Sequence[str], error_alone: Callable[[Group], float], clock: Clock) -> list[Group]:
@@ -41,7 +47,7 @@ def rank(names: Sequence[str], error_alone: Callable[[Group], float], clock: Clo
 def fewest(most: int, good_enough: Callable[[int], bool], clock: Clock) -> None:
     """Try counts up to `most`, doubling and then halving the gap, to find the least that is good enough."""
     low, high = 0, None
-    while not clock.spent() and (low < most if high is None else high - low > 1):
+    while (low < most if high is None else high - low > 1) and not clock.spent():
         count = min(max(2 * low, 1), most) if high is None else (low + high) // 2
         workers.progress(f"trying {count} of {most} in float", low / (high or most))
         low, high = (low, count) if good_enough(count) else (count, high)

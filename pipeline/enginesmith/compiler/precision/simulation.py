@@ -11,6 +11,7 @@ from enginesmith.backends import Runner
 from enginesmith.backends.onnxruntime import driver as onnxruntime
 from enginesmith.compiler.graphs import files, nodes, tidying
 from enginesmith.compiler.graphs.builder import Builder
+from enginesmith.core.precisions import FP32, PRECISIONS
 from enginesmith.core.records import Verdict
 from enginesmith.core.targets import Target
 from enginesmith.measure.bundle import Bundle
@@ -95,17 +96,18 @@ def open_model(model: ir.Model) -> Runner:
         return onnxruntime.open_graph(path, optimise=not rounds)
 
 
+def _is_plugin(node: ir.Node, model: ir.Model) -> bool:
+    return not nodes.schema_of(node.op_type, nodes.opset(model), node.domain) and node.domain != "com.microsoft"
+
+
 def verify_graph(graph: Path, target: Target, bundle: Bundle) -> Verdict:
     """For a target whose engine cannot run here."""
     model = files.load(graph)
-    if any(
-        node.domain not in ("", "ai.onnx", "com.microsoft") or not nodes.schema_of(node.op_type, nodes.opset(model))
-        for node in nodes.walk(model)
-    ):
+    if getattr(target.options, "plugins", None) and any(_is_plugin(node, model) for node in nodes.walk(model)):
         verdict = Verdict()
         verdict.parity.notes.append("the graph holds a plugin, which only TensorRT can run, so it was not compared")
         return verdict
     # OpenVINO's graph is the float one; its own file holds the lower precision.
-    verdict = verify(open_model(model), bundle, "fp32" if target.backend == "openvino" else target.precision)
+    verdict = verify(open_model(model), bundle, FP32 if target.backend == "openvino" else PRECISIONS[target.precision])
     verdict.parity.ran_on = "the graph, on ONNX Runtime's CPU provider"
     return verdict

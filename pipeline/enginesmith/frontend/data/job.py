@@ -6,9 +6,12 @@ from pathlib import Path
 
 from enginesmith.config.schema import Config
 from enginesmith.core.records import Exported, Prepared
-from enginesmith.frontend.data import datasets
+from enginesmith.core.samples import SampleSet
+from enginesmith.frontend.data import datasets, resizing
 from enginesmith.frontend.data.writer import Writer
+from enginesmith.frontend.export.references import points_to_save
 from enginesmith.jobs import workers
+from enginesmith.measure import parts
 
 
 def prepare(config: Config, exported: Exported, folder: Path) -> Prepared:
@@ -33,6 +36,14 @@ def prepare(config: Config, exported: Exported, folder: Path) -> Prepared:
         writer.write("evaluation", datasets.items(evaluation, exported.signature))
         if shared := len(writer.digests["evaluation"] & (writer.digests["calibration"] | writer.digests["held_out"])):
             result.warnings.append(f"{shared} evaluation samples are also in the calibration set, which flatters INT8")
+    if any(target.precision == "int8" for target in config.targets):
+        resizing.write(
+            writer.subject.run, exported.signature, points_to_save(exported.signature, config), folder, folder
+        )
+    result.parts = dict(exported.parts)
+    for sample in SampleSet(folder / "held_out") or SampleSet(folder / "evaluation"):
+        for name, found in result.parts.items():
+            result.parts[name] = [parts.widened(part, sample.outputs[name]) for part in found]
     for spec in exported.signature.inputs:
         low, high = writer.extents.get(spec.name, (0, 0))
         if spec.range and spec.name in writer.extents and (low < spec.range[0] - 1e-3 or high > spec.range[1] + 1e-3):

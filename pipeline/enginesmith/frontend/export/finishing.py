@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +13,12 @@ from onnx_ir.passes import common
 from enginesmith.backends.onnxruntime import driver as onnxruntime
 from enginesmith.compiler.graphs import files, nodes, tidying
 from enginesmith.compiler.rewrites.driver import make_runnable
-from enginesmith.core.errors import EnginesmithError, brief
-from enginesmith.core.records import Point, Signature, TensorSpec
-from enginesmith.core.samples import Sample, SampleSet, describe, point_of
-from enginesmith.measure.parity import Limits
+from enginesmith.core.errors import EnginesmithError, brief, location
+from enginesmith.core.records import Signature, TensorSpec
+from enginesmith.core.samples import Sample
+from enginesmith.measure.comparison import Comparison, Limits, Miss
 
 DATA_SIZED = {"NonZero", "Unique", "Compress", "NonMaxSuppression"}
-
-
-@dataclass(frozen=True)
-class Miss:
-    point: Point
-    message: str
 
 
 def name_ports(model: ir.Model, signature: Signature, output_names: list[str]) -> None:
@@ -83,7 +76,16 @@ def data_sized_axes(model: ir.Model) -> set[tuple[str, int]]:
     return {(v.name, axis) for v in ports for axis, size in enumerate(nodes.sizes(v) or [None] * 8) if size is None}
 
 
-def misses(graph: Path, signature: Signature, samples: SampleSet, limits: Limits) -> list[Miss]:
+def quantiser(model: ir.Model) -> str | None:
+    """Where a model that came quantised first rounds. An activation is named before a weight."""
+    found = [
+        node for node in nodes.walk(model) if re.search("uantizeLinear$|^QLinear|^QGemm|Integer|NBits", node.op_type)
+    ]
+    first = max(found, key=lambda node: nodes.depends_on_data(node.inputs[0]), default=None)
+    return None if first is None else first.op_type + location(nodes.module_of(first), nodes.source_of(first))
+
+
+def misses(graph: Path, signature: Signature, samples: Iterable[Sample], limits: Limits) -> list[Miss]:
     """Run the graph on ONNX Runtime, with whatever rewrites that needs, and compare it on every sample."""
     model = files.load(graph)
     if make_runnable(model):
@@ -98,14 +100,4 @@ def compare(graph: Path, signature: Signature, samples: Iterable[Sample], limits
         session = onnxruntime.open_graph(graph)
     except Exception as error:
         raise EnginesmithError(f"ONNX Runtime cannot load the graph: {brief(error, 300)}") from error
-    found = []
-    for sample in samples:
-        point = point_of(signature, sample.inputs)
-        try:
-            problem = limits.miss(session(sample.inputs), sample.outputs)
-        except Exception as error:
-            problem = f"the graph fails ({brief(error, 220)})"
-        if problem:
-            edge = "" if sample.kind == "random" else f" on the edge input '{sample.kind}'"
-            found.append(Miss(point, f"{problem} at {describe(point)}{edge}"))
-    return found
+    return Comparison(limits, signature).run(session, samples).misses()

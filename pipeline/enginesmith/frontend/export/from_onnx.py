@@ -19,7 +19,6 @@ from enginesmith.core.samples import Arrays
 from enginesmith.frontend.export import finishing
 from enginesmith.frontend.export.references import References, points_to_save
 from enginesmith.frontend.sources.base import DEFAULT_BATCH, Source
-from enginesmith.measure.parity import Limits
 
 
 def describe(model: ir.Model) -> Source:
@@ -95,10 +94,8 @@ def export(config: Config, folder: Path) -> Exported:
     subject = OnnxSubject(config)
     model, signature = subject.model, subject.signature
     _refuse_randomness(model)
-    references = References(signature, folder / "samples", subject.run, subject.run)
-    references.add(points_to_save(signature, config))
-    references.add_edges()
-    references.review()
+    references = References(signature, folder, subject.run, subject.run)
+    references.gather(points_to_save(signature, config), files.weight_bytes(model) // 4)
 
     ports = {value.name: value for value in model.graph.outputs}
     model.graph.outputs[:] = [ports[name] for name in subject.selection]
@@ -107,14 +104,15 @@ def export(config: Config, folder: Path) -> Exported:
     data_sized = finishing.data_sized_axes(model)
     signature.outputs = references.output_specs(lambda *axis: axis in data_sized)
     graph = files.save(model, folder / files.GRAPH, config.export.external_data)
-    limits = Limits("fp32", references.noise, config.accuracy.max_error)
-    if misses := finishing.misses(graph, signature, references.samples, limits):
+    if misses := finishing.misses(graph, signature, references, references.limits(config.accuracy.max_error)):
         raise EnginesmithError(f"the tidied graph does not match {config.model.source}: {misses[0].message}")
     return Exported(
         signature=signature,
         route="onnx",
         repairs=subject.repairs,
         noise=references.noise,
+        parts=references.parts,
+        quantiser=finishing.quantiser(model),
         warnings=references.warnings,
         weights_hash=subject.weights_hash(),
     )

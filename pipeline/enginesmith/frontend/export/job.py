@@ -17,11 +17,11 @@ from enginesmith.core.errors import EnginesmithError
 from enginesmith.core.records import Exported, Point, Repair
 from enginesmith.core.samples import Arrays, corner, generate, shape_points
 from enginesmith.frontend.export import finishing, guards, probe, purity, refusals, routes
-from enginesmith.frontend.export.references import ROUNDING, References, cannot_run, points_to_save
+from enginesmith.frontend.export.references import References, cannot_run, points_to_save
 from enginesmith.frontend.export.state import Snapshot
 from enginesmith.frontend.sources.subject import Subject
 from enginesmith.jobs import workers
-from enginesmith.measure.parity import Limits
+from enginesmith.measure.parts import ROUNDING
 
 _RETRACES = 2
 
@@ -33,21 +33,18 @@ def export(config: Config, folder: Path) -> Exported:
     fresh = Snapshot(subject.model)
     workers.progress("running PyTorch")
     seen = _examine(subject, fresh)
-    references = References(signature, folder / "samples", subject.run, functools.partial(_shaken, subject))
-    references.add(points_to_save(signature, config))
-    references.add_edges()
-    references.review()
+    references = References(signature, folder, subject.run, functools.partial(_shaken, subject))
+    references.gather(points_to_save(signature, config), sum(one.numel() for one in subject.model.parameters()))
 
     importlib.import_module("onnxscript.function_libs.torch_lib.ops")  # once here, not once for each route
     failures: dict[str, EnginesmithError] = {}
     for route in config.export.routes or _useful_routes(subject):
         workers.progress(f"capturing ({route})")
         try:
-            doubts, data_sized = _try_route(route, subject, seen, fresh, references, config, folder / files.GRAPH)
+            doubts, quantiser = _try_route(route, subject, seen, fresh, references, config, folder / files.GRAPH)
         except EnginesmithError as error:
             failures[route] = error
             continue
-        signature.outputs = references.output_specs(lambda *axis, found=data_sized: axis in found)
         source, repairs = subject.source, doubts.repairs
         if subject.on_cpu.line:
             repairs.append(
@@ -59,6 +56,8 @@ def export(config: Config, folder: Path) -> Exported:
             route=route,
             repairs=list({(repair.name, repair.source): repair for repair in repairs}.values()),
             noise=references.noise,
+            parts=references.parts,
+            quantiser=quantiser,
             stand_ins=["weights"] if source.stand_in else [],
             warnings=[*filter(None, [source.stand_in]), *source.warnings, *references.warnings, *slow],
             weights_hash=weights_hash,
@@ -123,10 +122,10 @@ def _try_route(
     references: References,
     config: Config,
     graph: Path,
-) -> tuple[routes.Doubts, set[tuple[str, int]]]:
+) -> tuple[routes.Doubts, str | None]:
     signature = subject.signature
 
-    def capture(point: Point) -> tuple[routes.Doubts, set[tuple[str, int]]]:
+    def capture(point: Point) -> tuple[routes.Doubts, set[tuple[str, int]], str | None]:
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
         fresh.restore()
         names = list(subject.output_names)
@@ -143,7 +142,7 @@ def _try_route(
         for stale in graph.parent.glob(f"{graph.name}*"):
             stale.unlink()
         files.save(model, graph, config.export.external_data)
-        return doubts, finishing.data_sized_axes(model)
+        return doubts, finishing.data_sized_axes(model), finishing.quantiser(model)
 
     def traceable(point: Point) -> Point:
         """An example of size 1 would broadcast, and so pass for a fixed size."""
@@ -152,12 +151,13 @@ def _try_route(
     queue, tried, first_error = [traceable(corner(signature.dims, "opt"))], list[Point](), None
     while queue and len(tried) <= (_RETRACES if route == "repaired" else 0):
         tried.append(point := queue.pop(0))
-        doubts, data_sized = workers.forked(functools.partial(capture, point))
+        doubts, data_sized, quantiser = workers.forked(functools.partial(capture, point))
         references.add(suspect.point for suspect in doubts.suspects)
-        limits = Limits("fp32", references.noise, config.accuracy.max_error)
-        misses = workers.forked(functools.partial(finishing.misses, graph, signature, references.samples, limits))
+        signature.outputs = references.output_specs(lambda *axis, found=data_sized: axis in found)
+        limits = references.limits(config.accuracy.max_error)
+        misses = workers.forked(functools.partial(finishing.misses, graph, signature, references, limits))
         if not misses:
-            return doubts, data_sized
+            return doubts, quantiser
         wrong = [miss.point for miss in misses]
         broken = [suspect for suspect in doubts.suspects if suspect.point in wrong]
         error = EnginesmithError(misses[0].message)

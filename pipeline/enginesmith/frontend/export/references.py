@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import collections
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +13,7 @@ import numpy as np
 from enginesmith.config.schema import Config
 from enginesmith.core import usercode
 from enginesmith.core.errors import EnginesmithError
-from enginesmith.core.records import Point, Signature, TensorSpec
+from enginesmith.core.records import Part, Point, Signature, TensorSpec
 from enginesmith.core.samples import (
     EDGES,
     Arrays,
@@ -23,27 +26,47 @@ from enginesmith.core.samples import (
     generate,
     point_of,
     shape_points,
+    unique,
 )
-from enginesmith.measure.parity import LIMITS, NOISE_CAP, NOISE_MARGIN, has_non_finite, largest_error, untied
+from enginesmith.measure import parts
+from enginesmith.measure.comparison import NOISE_MARGIN, Limits, Run, compared, noise_notes, steadiness
+from enginesmith.measure.parity import has_non_finite, largest_error, untied
 
-ROUNDING = 2e-7  # a few units in the last place of FP32
 _DRAWS = 4
 _EDGE_MARGIN = 100  # flat inputs make norms divide rounding errors by each other, which one probe underrates
-
-Run = Callable[[Arrays], Arrays]
+_FEWEST_VALUES = 8  # at each position of an output, to tell its parts
+_MOST_KEPT = 1 << 22  # values of one output, to tell its parts
+# Integer arithmetic can be wrong for one value in a thousand, so such inputs get this many values, work allowing.
+_INTEGERS, _MOST_CALLS, _MOST_WORK = 20_000, 1000, 2e10
 
 
 class References:
     """`shaken` is the model with rounding-sized noise added inside it, where that can be done."""
 
     def __init__(self, signature: Signature, folder: Path, run: Run, shaken: Run) -> None:
-        self.signature, self.samples = signature, SampleSet(folder)
+        self.signature, self.samples, self.drawn = signature, SampleSet(folder / "samples"), SampleSet(folder / "drawn")
         self.noise: dict[str, float] = {}
+        self.parts: dict[str, list[Part]] = {}
         self.warnings: list[str] = []
         self._run, self._shaken = run, shaken
         self._rng = np.random.default_rng(1)
         self._points: list[Point] = []
         self._ranks: dict[str, int] = {}
+        self._seen: dict[str, list[tuple[np.ndarray, np.ndarray]]] = collections.defaultdict(list)
+
+    def __iter__(self) -> Iterator[Sample]:
+        return itertools.chain(self.samples, self.drawn)
+
+    def gather(self, points: Iterable[Point], weights: int) -> None:
+        """Everything that does not depend on how the model is exported. `weights` counts its parameters."""
+        self.add(points)
+        self._add_edges()
+        self._add_drawn(weights)
+        self.parts = {name: parts.find(pairs) for name, pairs in self._seen.items()}
+        self._review()
+
+    def limits(self, override: float | dict[str, float] | None) -> Limits:
+        return Limits(noise=self.noise, override=override, parts=self.parts)
 
     def add(self, points: Iterable[Point]) -> None:
         """A random sample at each new point. One that sits on a tie, where rounding picks the answer, is redrawn."""
@@ -59,25 +82,54 @@ class References:
                     raise
                 except Exception as error:
                     raise cannot_run(point, error) from error
-                if _worst(*draws[-1]) * NOISE_MARGIN <= LIMITS["fp32"]:
+                if steadiness(_worst(*draws[-1])) >= NOISE_MARGIN:
                     break
             self._keep(*min(draws, key=lambda draw: _worst(*draw)))
 
-    def add_edges(self) -> None:
+    def _add_edges(self) -> None:
         """Edge values, less those where the model itself fails or is at the mercy of rounding."""
         dims, batch = self.signature.dims, self.signature.batch
         finite = not has_non_finite(self.samples)
         for kind in EDGES:
             rows = {batch: dims[batch].sizes[: 2 if kind == "low row" else 1][-1]} if batch else {}
             try:
-                sample, noise = self._draw(corner(dims, "opt") | rows, kind)
+                sample, shaken = self._draw(corner(dims, "opt") | rows, kind)
             except Exception:
                 continue
-            allowed = max([LIMITS["fp32"] / _EDGE_MARGIN, *self.noise.values()])
-            if _worst(sample, noise) <= allowed and not (finite and has_non_finite([sample])):
-                self._keep(sample, noise)
+            steady = steadiness(_worst(sample, shaken)) >= min([_EDGE_MARGIN, *map(steadiness, self.noise.values())])
+            if steady and not (finite and has_non_finite([sample])):
+                self._keep(sample, shaken)
 
-    def review(self) -> None:
+    def _add_drawn(self, weights: int) -> None:
+        """More random calls, for integer inputs and for outputs that have shown too few values."""
+        signature, shown = (
+            self.signature,
+            [[x.size / max(x.shape, default=1) for x, _ in one] for one in self._seen.values()],
+        )
+        point = corner(signature.dims, "opt")
+        calls = max((math.ceil((_FEWEST_VALUES - sum(one)) / one[0]) for one in shown if one), default=0)
+        if wide := [spec for spec in signature.inputs if "int" in spec.dtype and bounds(spec)[1] - bounds(spec)[0] > 1]:
+            point |= {signature.batch: signature.dims[signature.batch].sizes[:8][-1]} if signature.batch else {}
+            fewest = min(math.prod(spec.at(point)) for spec in wide)
+            work = sum(math.prod(spec.at(point)) for spec in signature.inputs) * max(weights, 1000)
+            calls = max(calls, min(_INTEGERS // fewest, _MOST_CALLS, int(_MOST_WORK // work)))
+        alike, stored = collections.defaultdict(list), 0
+        for _ in range(calls):
+            try:
+                sample, shaken = self._draw(point, "random")
+            except Exception:  # as with an edge, the model itself refuses this input
+                continue
+            if steadiness(_worst(sample, shaken)) >= min([NOISE_MARGIN, *map(steadiness, self.noise.values())]):
+                self._note(sample, shaken)
+                alike[tuple(x.shape for x in sample.outputs.values())].append(sample)
+            if (stored := stored + sum(x.size for x in sample.outputs.values())) > _MOST_KEPT:
+                break
+        for group in itertools.islice(alike.values(), _FEWEST_VALUES):
+            sides = ([one.inputs for one in group], [one.outputs for one in group])
+            inputs, outputs = ({name: np.stack([one[name] for one in side]) for name in side[0]} for side in sides)
+            self.drawn.add(Sample(inputs, outputs, kind="drawn"))
+
+    def _review(self) -> None:
         """Refuse samples that prove nothing, and warn of those that prove little."""
         randoms = [sample for sample in self.samples if sample.kind == "random"]
         for name in randoms[0].outputs:
@@ -87,16 +139,11 @@ class References:
                 )
         first = randoms[0]
         other = self._run(generate(self.signature, point_of(self.signature, first.inputs), self._rng, "random"))
-        if all(largest_error(other[name], array) < LIMITS["fp32"] for name, array in first.outputs.items()):
+        if not compared(other, first.outputs, Limits(parts=self.parts)).misses():
             self.warnings.append(
                 "the outputs hardly depend on the inputs, so parity proves little; check the weights and `range`"
             )
-        for name, noise in self.noise.items():
-            if noise * NOISE_MARGIN > LIMITS["fp32"]:
-                limit = min(noise * NOISE_MARGIN, NOISE_CAP)
-                self.warnings.append(
-                    f"rounding alone moves output '{name}' by {noise:.1e}, so its FP32 limit is {limit:.1e}"
-                )
+        self.warnings += noise_notes(self.noise)
 
     def output_specs(self, data_dependent: Callable[[str, int], bool]) -> list[TensorSpec]:
         """Name each axis by what it followed in the samples; an exporter's declared shapes can be stale."""
@@ -116,20 +163,24 @@ class References:
             specs.append(TensorSpec(name=name, dtype=str(dtype), shape=shape))
         return specs
 
-    def _draw(self, point: Point, kind: Kind) -> tuple[Sample, dict[str, float]]:
+    def _draw(self, point: Point, kind: Kind) -> tuple[Sample, Arrays]:
         inputs = generate(self.signature, point, self._rng, kind)
         outputs, jittered = self._run(inputs), dict(inputs)
         for spec in self.signature.inputs:
             if spec.dtype in ("float32", "float64"):
-                factor = 1 + ROUNDING * self._rng.standard_normal(inputs[spec.name].shape)
+                factor = 1 + parts.ROUNDING * self._rng.standard_normal(inputs[spec.name].shape)
                 jittered[spec.name] = np.asarray(np.clip(inputs[spec.name] * factor, *bounds(spec)), spec.dtype)
-        shaken = untied(self._shaken(jittered), outputs)
-        noise = {
-            name: largest_error(shaken[name], array) if name in shaken else np.inf for name, array in outputs.items()
-        }
-        return Sample(inputs, outputs, kind=kind), noise
+        return Sample(inputs, outputs, kind=kind), untied(self._shaken(jittered), outputs)
 
-    def _keep(self, sample: Sample, noise: dict[str, float]) -> None:
+    def _note(self, sample: Sample, shaken: Arrays) -> None:
+        for name, array in sample.outputs.items():
+            if array.dtype.kind == "f" and array.size and name in shaken and shaken[name].shape == array.shape:
+                seen = self._seen[name]
+                if len(seen) < 2 or (len(seen) < 64 and array.size + sum(x.size for x, _ in seen) <= _MOST_KEPT):
+                    with np.errstate(invalid="ignore"):
+                        seen.append((array, np.abs(shaken[name] - array)))
+
+    def _keep(self, sample: Sample, shaken: Arrays) -> None:
         ranks = {name: array.ndim for name, array in sample.outputs.items()}
         self._ranks = self._ranks or ranks
         if ranks != self._ranks:
@@ -140,16 +191,25 @@ class References:
                 "list as long as the batch, or narrow `dims`"
             )
         self.samples.add(sample)
-        self.noise = {name: min(max(value, self.noise.get(name, 0)), 1.0) for name, value in noise.items()}
+        self.noise = {
+            name: min(max(moved, self.noise.get(name, 0)), 1.0) for name, moved in _noise(sample, shaken).items()
+        }
+        if sample.kind == "random":
+            self._note(sample, shaken)
 
 
 def points_to_save(signature: Signature, config: Config) -> list[Point]:
     """The model's own points, and those of each target that narrows them."""
     ranges = [signature.dims, *(signature.dims | target.dims for target in config.targets if target.dims)]
-    return [point for dims in ranges for point in shape_points(dims)]
+    return unique([point for dims in ranges for point in shape_points(dims)])
 
 
-def _worst(sample: Sample, noise: dict[str, float]) -> float:
+def _noise(sample: Sample, shaken: Arrays) -> dict[str, float]:
+    return {name: largest_error(shaken[name], x) if name in shaken else np.inf for name, x in sample.outputs.items()}
+
+
+def _worst(sample: Sample, shaken: Arrays) -> float:
+    noise = _noise(sample, shaken)
     return max(value if sample.outputs[name].dtype.kind == "f" else float(value > 0) for name, value in noise.items())
 
 

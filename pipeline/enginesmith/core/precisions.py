@@ -1,0 +1,25 @@
+"""The precisions, and all that the rest of the code may know of one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Precision:
+    name: str
+    measure: Literal["largest difference over largest value", "relative L2"]
+    limit: float
+    exact: bool = False
+    """Nothing is rounded on purpose, so integer outputs must be equal."""
+    calibrated: bool = False
+    """Its ranges come from the user's data, so only inputs like those can judge it."""
+    metric_may_decide: bool = False
+    """For the outputs that a task metric reads, `max_drop` takes the place of the limit."""
+
+
+FP32 = Precision("fp32", "largest difference over largest value", 1e-3, exact=True)
+FP16 = Precision("fp16", "largest difference over largest value", 2e-2)
+INT8 = Precision("int8", "relative L2", 0.15, calibrated=True, metric_may_decide=True)
+PRECISIONS = {one.name: one for one in (FP32, FP16, INT8)}

@@ -1,0 +1,62 @@
+"""Samples at the sizes that the user's data does not reach, made from that data by repeating and cropping it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from enginesmith.core.records import Point, Signature
+from enginesmith.core.samples import Arrays, Sample, SampleSet, generate, point_of
+from enginesmith.frontend.data.datasets import splits_by_row
+from enginesmith.measure.comparison import FEWEST_ROWS, Run
+
+_FEWEST_VALUES, _MOST_ROWS = 32, 16  # a small output needs more samples for a steady average
+
+
+def write(run: Run, signature: Signature, points: list[Point], data: Path, folder: Path) -> None:
+    """`resized` comes from the held-out set and judges. `stretched` comes from the calibration set and joins it."""
+    held, calibration = (SampleSet(data / role) for role in ("held_out", "calibration"))
+    resized, stretched = (SampleSet(folder / role) for role in ("resized", "stretched"))
+    judged, calibrated = ([point_of(signature, one.inputs) for one in saved] for saved in (held, calibration))
+    batch = signature.batch if splits_by_row(signature) else None
+    for point in points:
+        rows, values, calls = signature.count(point) * judged.count(point), 0, _calls(signature, held, point)
+        while rows < FEWEST_ROWS or (0 < values < _FEWEST_VALUES and rows < _MOST_ROWS):
+            resized.add(sample := _answered(run, signature, next(calls), point))
+            rows, values = rows + signature.count(point), values + min(x.size for x in sample.outputs.values())
+        spans = {name: [seen[name] for seen in calibrated] for name in point if name != batch}
+        if any(not min(seen) <= point[name] <= max(seen) for name, seen in spans.items()):
+            few = point | ({batch: signature.dims[batch].sizes[:2][-1]} if batch else {})
+            for inputs in itertools.islice(_calls(signature, calibration, few), FEWEST_ROWS):
+                stretched.add(Sample(_answered(run, signature, inputs, few).inputs, kind="calibration"))
+
+
+def _answered(run: Run, signature: Signature, inputs: Arrays, point: Point) -> Sample:
+    try:
+        return Sample(inputs, run(inputs), kind="resized")
+    except Exception:  # such as a length or an index that no longer fits; the export has run generated inputs here
+        inputs = generate(signature, point, np.random.default_rng(4))
+        return Sample(inputs, run(inputs), kind="resized")
+
+
+def _calls(signature: Signature, saved: SampleSet, point: Point) -> Iterator[Arrays]:
+    """Inputs at `point` without end, each from other samples than the one before."""
+    by_row = splits_by_row(signature)
+
+    def pieces() -> Iterator[Arrays]:
+        for sample in itertools.chain.from_iterable(itertools.repeat(saved)):
+            sized = {}
+            for spec in signature.inputs:
+                sized[spec.name] = sample.inputs[spec.name]
+                for axis, size in list(enumerate(spec.at(point)))[by_row:]:
+                    sized[spec.name] = sized[spec.name].take(np.arange(size), axis, mode="wrap")
+            count = len(sized[signature.inputs[0].name]) if by_row else 0
+            yield from [{name: x[row : row + 1] for name, x in sized.items()} for row in range(count)] or [sized]
+
+    stream = pieces()
+    while True:
+        group = list(itertools.islice(stream, signature.count(point) if by_row else 1))
+        yield {name: np.concatenate([piece[name] for piece in group]) for name in group[0]} if by_row else group[0]

@@ -1,0 +1,270 @@
+"""What "matches" means, for every stage and precision. Nothing else reads a limit."""
+
+from __future__ import annotations
+
+import collections
+import math
+import statistics
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from enginesmith.core.errors import brief
+from enginesmith.core.precisions import FP32, Precision
+from enginesmith.core.records import OutputParity, Parity, Part, Point, Signature, Verdict
+from enginesmith.core.samples import EDGES, Arrays, Sample, describe, point_of, unique
+from enginesmith.measure import parts
+from enginesmith.measure.accuracy import Scores
+from enginesmith.measure.parity import malformed, untied
+
+NOISE_CAP = 1e-2  # the furthest that a model's own noise widens the FP32 limit
+NOISE_MARGIN = 4  # a runtime rounds in other places than the probe that measured the noise
+FEWEST_ROWS = 4  # an average over fewer samples is mostly chance
+_SLACK = 1.5  # over an error that a task metric has passed, where that metric cannot be taken
+_UNSEEN = ("held_out", "evaluation")
+_FROM_DATA = (*_UNSEEN, "resized")
+
+Run = Callable[[Arrays], Arrays]
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The error allowed to each output."""
+
+    precision: Precision = FP32
+    noise: Mapping[str, float] = field(default_factory=dict)
+    override: float | Mapping[str, float] | None = None
+    parts: Mapping[str, list[Part]] = field(default_factory=dict)
+
+    def given(self, name: str) -> float | None:
+        return self.override.get(name) if isinstance(self.override, Mapping) else self.override
+
+    def of(self, name: str, floating: bool = True) -> float:
+        if self.precision.exact and not floating:
+            return self.override.get(name, 0.0) if isinstance(self.override, Mapping) else 0.0
+        widened = min(NOISE_MARGIN * self.noise.get(name, 0), NOISE_CAP)
+        return self.given(name) or max(self.precision.limit, widened)
+
+    def held_to(self, parity: Parity) -> float | Mapping[str, float] | None:
+        """An override for where the task metric that passed these errors cannot be taken again."""
+        passed = {name: _SLACK * (one.error or 0) for name, one in parity.outputs.items() if one.limit is None}
+        if not passed:
+            return self.override
+        return {name: max(self.of(name), passed.get(name, 0)) for name in parity.outputs}
+
+
+def steadiness(noise: float) -> float:
+    """How many times over a model's own noise fits into the FP32 limit."""
+    return FP32.limit / noise if noise else math.inf
+
+
+def noise_notes(noise: Mapping[str, float]) -> Iterator[str]:
+    for name, moved in noise.items():
+        if (limit := Limits(noise=noise).of(name)) > FP32.limit:
+            yield f"rounding alone moves output '{name}' by {moved:.1e}, so its FP32 limit is {limit:.1e}"
+
+
+@dataclass(frozen=True)
+class Miss:
+    point: Point
+    message: str
+
+
+class _Call(NamedTuple):
+    """One part of one output, in one call. Both figures are largest magnitudes, sums of squares, or counts."""
+
+    difference: float
+    scale: float
+    rows: int
+    kind: str
+    point: Point
+
+
+class _Finding(NamedTuple):
+    name: str
+    error: float
+    limit: float | None
+    point: Point | None
+    """None for all of the user's data together."""
+    where: str
+
+
+class Comparison:
+    """Takes an engine's outputs one sample at a time, in flat memory. With no signature, sizes have no names."""
+
+    def __init__(self, limits: Limits, signature: Signature | None = None, scores: Scores | None = None) -> None:
+        self._limits, self._signature, self._scores = limits, signature or Signature(), scores
+        self._precision = limits.precision
+        self._calls: dict[tuple[str, str], list[_Call]] = collections.defaultdict(list)
+        self._integers: set[str] = set()
+        self._read: set[tuple[str, str]] = set()  # the parts that the task metric depends on
+        self._broken: list[Miss] = []
+        self._recounted: dict[str, Miss] = {}
+        self._parity = Parity(measure=self._precision.measure)
+
+    def run(self, run: Run, samples: Iterable[Sample]) -> Self:
+        for sample in samples:
+            try:
+                got = run(sample.inputs)
+            except Exception as error:  # each runtime has its own kinds
+                point = point_of(self._signature, sample.inputs)
+                self._broken.append(Miss(point, f"it fails {_where(point, sample.kind)}: {brief(error, 300)}"))
+            else:
+                self.add(got, sample)
+        return self
+
+    def add(self, got: Arrays, sample: Sample) -> None:
+        point = point_of(self._signature, sample.inputs)
+        got, rows = untied(got, sample.outputs), self._signature.count(point)
+        by_value = sample.kind in _FROM_DATA or not self._precision.calibrated
+        scored = self._scores is not None and sample.kind == "evaluation"
+        for name, want in sample.outputs.items():
+            problem = malformed(name, got, want)
+            if problem and not self._is_recounted(name, got, want):
+                return self._broken.append(Miss(point, f"{problem} {_where(point, sample.kind)}"))
+            if problem:
+                self._recounted.setdefault(name, Miss(point, f"{problem} {_where(point, sample.kind)}"))
+            for part, mask, offset, usual, noise in self._views(name, want, sample.kind) if by_value else ():
+                if scored and (name, part) not in self._read and self._is_read(sample, name, mask, rows):
+                    self._read.add((name, part))
+                if not problem:
+                    figures = self._figures(name, got[name][mask], want[mask], offset, usual, noise)
+                    self._calls[name, part].append(_Call(*figures, rows, sample.kind, point))
+        if self._scores and scored:
+            self._scores.add(got, sample, rows)
+        if by_value:
+            self._parity.shapes = unique([*self._parity.shapes, point])
+            self._parity.samples += rows
+
+    def _free_axes(self, name: str) -> list[tuple[int, str]]:
+        declared = next((spec.shape for spec in self._signature.outputs if spec.name == name), [])
+        return [(axis, size) for axis, size in enumerate(declared) if isinstance(size, str)]
+
+    def _is_recounted(self, name: str, got: Arrays, want: np.ndarray) -> bool:
+        """A detector may find another number of boxes. Only a task metric can judge that."""
+        if not self._precision.metric_may_decide or name not in got or got[name].ndim != want.ndim:
+            return False
+        differing = {axis for axis, size in enumerate(want.shape) if size != got[name].shape[axis]}
+        return bool(differing) and differing <= {a for a, n in self._free_axes(name) if n not in self._signature.dims}
+
+    def _is_read(self, sample: Sample, name: str, mask: np.ndarray, rows: int) -> bool:
+        return bool(self._scores and self._precision.metric_may_decide and self._scores.reads(sample, name, mask, rows))
+
+    def _views(self, name: str, want: np.ndarray, kind: str) -> Iterator[tuple[str, np.ndarray, float, float, float]]:
+        finite = np.isfinite(want)
+        yield "", finite, 0.0, 0.0, 0.0
+        free = [axis for axis, size in self._free_axes(name) if size != self._signature.batch and kind not in EDGES]
+        for part, mask, *scale in parts.views(self._limits.parts.get(name, ()), want, free):
+            yield part, mask & finite, *scale  # type: ignore[misc]
+
+    def _figures(
+        self, name: str, got: np.ndarray, want: np.ndarray, offset: float, usual: float, noise: float
+    ) -> tuple[float, float]:
+        if want.dtype.kind != "f":
+            self._integers.add(name)
+            return int(np.count_nonzero(got != want)), want.size
+        want = want.astype(np.float64)
+        difference, values = np.abs(got - want), np.abs(want - offset)
+        if self._precision.measure == "relative L2":
+            return float(difference @ difference), float(values @ values)
+        floor = max(usual, 2 * NOISE_MARGIN * noise / self._limits.of(name))
+        return float(difference.max(initial=0)), float(values.max(initial=floor))
+
+    def _errors(self, name: str, calls: list[_Call]) -> Iterator[tuple[float, Point | None, str]]:
+        """Each generated sample stands alone. Averages are taken over the user's data, and again for each size."""
+        counted = name in self._integers
+        if self._precision.exact or not (counted or self._precision.measure == "relative L2"):
+            # Among many calls, one has all its values near zero by chance.
+            many = [call.scale for call in calls if call.kind in (*_FROM_DATA, "drawn")]
+            typical = statistics.median(many) if many and not counted else 0.0
+            for call in calls:
+                scale = max(call.scale, typical if call.kind in (*_FROM_DATA, "drawn") else 0.0)
+                yield call.difference / (scale or 1), call.point, _where(call.point, call.kind)
+            return
+
+        def average(group: list[_Call], filler: float = 0.0, spared: int = 0) -> float:
+            difference, scale = np.sum([call[:2] for call in group], 0) + filler * mean
+            share = max(difference - spared, 0) / (scale or 1)
+            return float(share if counted else math.sqrt(share))
+
+        unseen = [call for call in calls if call.kind in _UNSEEN]
+        mean = np.sum([call[:2] for call in unseen or calls], 0) / sum(call.rows for call in unseen or calls)
+        if unseen:
+            yield average(unseen), None, "on unseen data"
+        if drawn := [call for call in calls if call.kind == "drawn"]:
+            yield average(drawn), drawn[0].point, _where(drawn[0].point, "drawn")
+        by_size = collections.defaultdict(list)
+        for call in calls:
+            if call.kind in _FROM_DATA:
+                by_size[describe(call.point)].append(call)
+            elif call.kind != "drawn":
+                yield average([call]), call.point, _where(call.point, call.kind)
+        for size, group in by_size.items():
+            lacking = max(FEWEST_ROWS - sum(call.rows for call in group), 0)
+            yield average(group, lacking, int(counted)), group[0].point, f"at {size}"
+
+    def _findings(self) -> list[_Finding]:
+        found = []
+        for (name, part), calls in self._calls.items():
+            errors, limit = list(self._errors(name, calls)), self._limits.of(name, name not in self._integers)
+            waived = self._is_waived(name, part)
+            if waived:  # the metric has judged the data as a whole, and no size may be far worse
+                limit = max([limit, *(_SLACK * error for error, point, _ in errors if point is None)])
+            for error, point, where in errors:
+                judged = None if waived and error <= limit else limit
+                found.append(_Finding(name, error, judged, point, f"{where} ({part})" if part else where))
+        return found
+
+    def _is_waived(self, name: str, part: str = "") -> bool:
+        read = (name, part) in self._read and not self._limits.given(name)
+        return read and self._scores is not None and self._scores.can_decide()
+
+    def misses(self) -> list[Miss]:
+        misses = self._broken + [miss for name, miss in self._recounted.items() if not self._is_waived(name)]
+        if self._scores and (drop := self._scores.miss()):
+            misses.append(Miss({}, drop))
+        for name, error, limit, point, where in self._findings():
+            if limit is not None and not error <= limit:
+                how = "has a relative L2 error of" if self._precision.measure == "relative L2" else "is off by"
+                misses.append(Miss(point or {}, f"output '{name}' {how} {error:.3g} (limit {limit:.3g}) {where}"))
+        if not misses and not self._parity.shapes:
+            misses.append(Miss({}, "no saved sample lies within this target's `dims`, so nothing proves it"))
+        return misses
+
+    def excess(self, overall: bool = False) -> float:
+        """The worst error as a multiple of its limit. `overall` leaves out the single sizes."""
+        if self._broken or self._recounted or not self._parity.shapes:
+            return math.inf
+        judged = (one for one in self._findings() if one.limit is not None and not (overall and one.point is not None))
+        return max((one.error / (one.limit or 1e-12) for one in judged), default=0.0)
+
+    def verdict(self) -> Verdict:
+        parity, misses = self._parity, self.misses()
+        # For each output, what is furthest over its limit; with none over, the largest error.
+        for one in sorted(
+            self._findings(), key=lambda one: (one.limit is not None and one.error > one.limit, one.error)
+        ):
+            parity.outputs[one.name] = OutputParity(error=min(one.error, 1e30), limit=one.limit, dims=one.point or {})
+        for name in self._recounted:
+            parity.outputs.setdefault(name, OutputParity(error=None, limit=None))
+        parity.error = max((one.error for one in parity.outputs.values() if one.error is not None), default=None)
+        verdict = Verdict(failure=misses[0].message if misses else None, parity=parity)
+        if self._scores:
+            verdict.accuracy = self._scores.result()
+            if verdict.accuracy.drop is not None and not self._scores.can_decide():
+                parity.notes = ["the reference scores like chance on these labels, so the limit on error decides"]
+        return verdict
+
+
+def compared(got: Arrays, want: Arrays, limits: Limits | None = None) -> Comparison:
+    """One call's outputs."""
+    comparison = Comparison(limits or Limits())
+    comparison.add(got, Sample({}, want, kind="held_out" if limits and limits.precision.calibrated else "random"))
+    return comparison
+
+
+def _where(point: Point, kind: str) -> str:
+    edge = "edge input" if kind in EDGES else "input"
+    return f"at {describe(point)}" + ("" if kind == "random" else f" on the {kind.replace('_', '-')} {edge}")

@@ -1,0 +1,152 @@
+"""What "matches" means, on arrays alone."""
+
+import numpy as np
+import pytest
+from enginesmith.config.schema import Accuracy
+from enginesmith.core.precisions import FP16, FP32, INT8
+from enginesmith.core.records import Signature
+from enginesmith.core.samples import Sample
+from enginesmith.measure import parts
+from enginesmith.measure.accuracy import Scores
+from enginesmith.measure.comparison import Comparison, Limits
+
+
+def signature(*shape, names=("y",)):
+    dims = {"batch": {"min": 1, "max": 64}, "length": {"min": 1, "max": 999}}
+    outputs = [{"name": name, "dtype": "float32", "shape": ["batch", *shape]} for name in names]
+    return Signature(
+        inputs=[{"name": "x", "dtype": "float32", "shape": ["batch", "length"]}], outputs=outputs, dims=dims
+    )
+
+
+def sample(kind, length=1, labels=None, **outputs):
+    return Sample({"x": np.zeros((len(outputs["y"]), length))}, outputs, labels, kind)
+
+
+def failure(make, spoil, precision, fixed=True):
+    """`make(rng)` is the reference's output, and `spoil(output, rng)` the engine's."""
+    rng = np.random.default_rng(0)
+    seen = [make(rng).astype(np.float32) for _ in range(4)]
+    found = parts.find([(one, np.abs(one) * 2e-7) for one in seen])
+    want = seen[0]
+    shape = want.shape[1:] if fixed else ["length"]
+    comparison = Comparison(Limits(precision, parts={"y": found if fixed else found[:1]}), signature(*shape))
+    comparison.add({"y": spoil(want.copy(), rng)}, sample("held_out" if precision.calibrated else "random", y=want))
+    return comparison.verdict().failure
+
+
+def boxes_and_scores(rng):
+    return np.concatenate([rng.uniform(0, 640, (4, 30, 4)), rng.uniform(0, 1, (4, 30, 3))], -1)
+
+
+def masked(fill):
+    return lambda rng: rng.normal(size=(4, 40)) + fill * rng.integers(0, 3, (4, 40))
+
+
+JOINED = {
+    "scores beside boxes": (boxes_and_scores, lambda y: np.arange(7) >= 4),
+    "on the first axis": (lambda rng: boxes_and_scores(rng).swapaxes(1, 2), lambda y: np.arange(7)[:, None] >= 4),
+    "interleaved": (lambda rng: boxes_and_scores(rng).reshape(4, -1), lambda y: np.arange(210) % 7 >= 4),
+    "one small column": (lambda rng: rng.normal(size=(4, 3)) * [9000, 1, 7000], lambda y: np.arange(3) == 1),
+    "a column with an offset": (lambda rng: rng.normal(size=(4, 2)) + np.array([900, 0]), lambda y: np.arange(2) == 0),
+    "an offset": (lambda rng: 3000 + rng.normal(size=(4, 10)), lambda y: y > 0),
+    "a fill of -1e4": (masked(-1e4), lambda y: y > -100),
+    "a fill of -1e9": (masked(-1e9), lambda y: y > -100),
+}
+
+
+@pytest.mark.parametrize("precision", [FP32, FP16, INT8], ids=lambda one: one.name)
+@pytest.mark.parametrize("name", JOINED)
+def test_a_large_part_hides_no_error(name, precision):
+    make, small = JOINED[name]
+    assert failure(make, lambda y, _: y + small(y) * precision.limit * 12, precision)
+    assert not failure(make, lambda y, _: y + small(y) * precision.limit / 8, precision)
+
+
+@pytest.mark.parametrize("precision", [FP32, FP16, INT8], ids=lambda one: one.name)
+def test_parts_joined_along_a_dynamic_axis(precision):
+    def make(rng):
+        return np.concatenate([rng.uniform(0, 640, (2, 50)), rng.uniform(0, 1, (2, 30)), rng.uniform(0, 99, (2, 9))], 1)
+
+    assert "small values along axis 1" in failure(
+        make, lambda y, _: y + (y < 1) * precision.limit * 4, precision, False
+    )
+    assert not failure(make, lambda y, _: y * (1 + precision.limit / 4), precision, False)
+
+
+def softmax(x):
+    return np.exp(x) / np.exp(x).sum(-1, keepdims=True)
+
+
+WHOLE = {
+    "a confident softmax": lambda rng: softmax(rng.normal(size=(4, 6)) + np.array([20, 9, 0, 0, 0, 0])),
+    "a logit that lies near zero": lambda rng: rng.normal(size=(4, 5)) / 1e3 + np.array([3, -2, 1, 0.01, 4]),
+    "a channel that seldom fires": lambda rng: np.maximum(rng.normal(size=(40, 3)) * [9, 9, 0.1] - [0, 0, 0.2], 0),
+    "a decay": lambda rng: rng.normal(size=(4, 80)) * 0.9 ** np.arange(80),
+    "zeros that rounding has moved": lambda rng: rng.normal(size=(4, 8)) * np.repeat([1, 0], 4),
+}
+
+
+@pytest.mark.parametrize("name", WHOLE)
+def test_small_values_that_are_no_part_raise_no_alarm(name):
+    assert not failure(WHOLE[name], lambda y, rng: y + np.abs(y).max() * rng.uniform(-1, 1, y.shape) / 200, FP16)
+
+
+def test_int8_is_judged_at_each_size_and_lists_only_those():
+    rng, comparison = np.random.default_rng(0), Comparison(Limits(INT8), signature(8))
+    for kind, length, error in [*[("held_out", 8, 0.01)] * 50, ("random", 5, 9), ("resized", 64, 0.3)]:
+        want = rng.normal(size=(4, 8))
+        comparison.add({"y": want * (1 + error)}, sample(kind, length, y=want))
+    verdict = comparison.verdict()
+    assert "error of 0.3 (limit 0.15) at batch=4, length=64" in verdict.failure
+    assert [point["length"] for point in verdict.parity.shapes] == [8, 64]
+    assert (comparison.excess(), comparison.excess(overall=True)) == pytest.approx((2, 0.01 / 0.15))
+
+
+@pytest.mark.parametrize(
+    ("errors", "cause"),
+    [({"y": 0.3}, None), ({"z": 0.3}, "output 'z'"), ({"y": 0.3, "resized": 0.9}, "length=64")],
+    ids=["what it reads", "another output", "a size that it never saw"],
+)
+def test_a_metric_decides_only_for_what_it_has_judged(errors, cause):
+    rng, scores = np.random.default_rng(0), Scores(Accuracy())
+    comparison = Comparison(Limits(INT8), signature(8, names="yz"), scores)
+    for kind, length in (("evaluation", 8), ("resized", 64)):
+        want = {name: rng.normal(size=(40, 8)) for name in "yz"}
+        got = {name: x * (1 + errors.get(kind, errors.get(name, 0))) for name, x in want.items()}
+        comparison.add(got, sample(kind, length, want["y"].argmax(1), **want))
+    verdict = comparison.verdict()
+    assert cause in verdict.failure if cause else verdict.failure is None and verdict.parity.outputs["y"].limit is None
+
+
+@pytest.mark.parametrize("precision", [FP32, FP16], ids=lambda one: one.name)
+def test_labels_do_not_excuse_a_float_engine(precision):
+    comparison, want = Comparison(Limits(precision), signature(4), Scores(Accuracy())), np.eye(4)
+    comparison.add({"y": want * 1.1}, sample("evaluation", 1, np.arange(4), y=want))
+    assert "is off by 0.1" in comparison.verdict().failure
+
+
+@pytest.mark.parametrize("precision", [FP32, FP16, INT8], ids=lambda one: one.name)
+@pytest.mark.parametrize(
+    ("run", "cause"),
+    [
+        (lambda _: {}, "is missing"),
+        (lambda _: {"y": np.ones((2, 3))}, "has shape [2, 3], not [2, 2]"),
+        (lambda _: {"y": np.full((2, 2), np.inf)}, "NaN or infinite"),
+        (lambda _: 1 / 0, "it fails at batch=2"),
+    ],
+)
+def test_what_cannot_be_compared_never_passes(precision, run, cause):
+    comparison = Comparison(Limits(precision), signature(2))
+    assert "nothing proves it" in comparison.verdict().failure and comparison.excess() == np.inf
+    assert cause in comparison.run(run, [sample("random", y=np.ones((2, 2)))]).verdict().failure
+
+
+def test_integers_are_equal_in_fp32_and_counted_in_lower_precisions():
+    def failed(precision, wrong):
+        comparison = Comparison(Limits(precision), signature())
+        for call in range(200):
+            comparison.add({"y": np.array([int(call < wrong)])}, sample("evaluation", y=np.array([0])))
+        return bool(comparison.misses())
+
+    assert [failed(FP32, 1), failed(FP16, 1), failed(FP16, 9), failed(INT8, 9)] == [True, False, True, False]
