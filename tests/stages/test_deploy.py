@@ -185,11 +185,13 @@ def test_gpu_targets_are_verified_and_timed_on_a_real_card(project, backend):
     if not (able := backends.backend(backend).probe(Target(backend=backend, device="cuda"))).run:
         pytest.skip(able.reason)
     project.model(FOLDING)
-    report = project.deploy(
-        targets=[{"backend": backend, "device": "cuda", "precision": "fp16"}], benchmark={"seconds": 0.2}, **IMAGES
-    )
+    options = {"compute_capabilities": ["current"]} if backend == "tensorrt-rtx" else {}
+    targets = [{"backend": backend, "device": "cuda", "precision": "fp16", "options": options}]
+    report = project.deploy(targets=targets, benchmark={"seconds": 0.2}, **IMAGES)
+    (target,) = report.targets
+    assert (target.status, target.hardware) == ("verified", able.hardware), target.reason
+    assert "cuda" in target.parity.ran_on and target.benchmarks[0].compute_ms.p50 > 0
     project.assert_faithful(report, 2e-2)
-    assert report.targets[0].status == "built" or report.targets[0].benchmarks[0].compute_ms.p50 > 0
 
 
 def test_a_latency_budget_fails_the_target(project):
