@@ -1,12 +1,18 @@
 """Photographs, labels and the other kinds of data set."""
 
+import struct
+import zlib
+
 import numpy as np
+import onnx
 import pytest
 import torch
+from enginesmith.config.reading import read_config
 from enginesmith.config.schema import DataSet, Preprocess
 from enginesmith.core.errors import EnginesmithError
-from enginesmith.core.records import Signature, TensorSpec
-from enginesmith.frontend.data import datasets, images, labels
+from enginesmith.core.records import Exported, Signature, TensorSpec
+from enginesmith.frontend.data import datasets, gates, images, job, labels
+from enginesmith.frontend.export.from_onnx import OnnxSubject
 from PIL import Image
 from torchvision import transforms
 
@@ -167,3 +173,173 @@ def test_one_changed_photograph_rebuilds_int8_alone(project):
         "data",
         *(f"onnxruntime-int8: {step}" for step in ("calibrate", "int8 graph", "verify")),
     }
+
+
+def from_rows(tmp_path, header, row, keys=("0.png", "1.png", "2.png"), **options):
+    """Sample `at` has the label 5 + at, and lies in fold 2 - at."""
+    rows = [row.format(at=at, key=key, label=5 + at, fold=2 - at) for at, key in enumerate(keys)]
+    (path := tmp_path / "labels.csv").write_text("\n".join([header, *rows]))
+    return labels.from_csv(path, list(keys), **options)
+
+
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [
+        ("file,fold,labels", "{key},{fold},{label}"),
+        ("image_name,fold,label", "{key},{fold},{label}"),
+        ("file,category,label", "{key},{fold},{label}"),
+        ("id,scan,ClassId", "{fold},{key},{label}"),
+        (",id,image_id,class_name,target", "{fold},{fold},{at},cat,{label}"),
+        ("id,label", "{at},{label}"),
+        ("# file label\n#old/0.png 9", "{key} {label}"),
+        ("", "{at};{label};"),
+    ],
+)
+def test_the_label_column_is_found_among_others(tmp_path, header, row):
+    assert from_rows(tmp_path, header, row) == [5, 6, 7]
+
+
+@pytest.mark.parametrize(
+    "header",
+    ["", "file,fold,digit", "file,class,target", "file,label,label", "file,fold,predicted_class", "file,label"],
+)
+def test_an_unclear_label_column_is_refused(tmp_path, header):
+    with pytest.raises(EnginesmithError, match=r"labels\.csv.*label"):
+        from_rows(tmp_path, header, "{key},{fold},{label}")
+
+
+def test_an_unknown_heading_is_named_and_a_hash_starts_no_comment(tmp_path):
+    said = []
+    assert from_rows(tmp_path, "file,digit", "{key},{label}", warn=said.append) == [5, 6, 7] and "'digit'" in said[0]
+    assert from_rows(tmp_path, "file,label", "{key},{label}", ["#1.png", "1.png"]) == [5, 6]
+    assert from_rows(tmp_path, "id,review,label", "{at},{key},{label}", ["#1 film", "bad"], are_files=False) == [5, 6]
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["0/a.png", "1/b.png", "preview.png"], "preview.png"),
+        (["val/0/a.png", "val/1/b.png"], "val/"),
+        ([f"{part}/{kind}/a.png" for part in ("train", "val") for kind in ("cat", "dog")], "cat, dog"),
+        (["1/a.png", "2/b.png", "unsorted/c.png"], "sorted order"),
+    ],
+)
+def test_doubtful_class_folders_are_warned_of(names, message):
+    labels.from_folders(names, (said := []).append)
+    assert len(said) == 1 and "label" in said[0] and message in said[0]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "white", "warned"),
+    [
+        (np.uint16, 255, False),
+        (np.uint16, 65535, False),
+        (np.uint16, 1023, True),
+        (np.uint16, 4095, True),
+        (np.int32, 255, False),
+        (np.int32, 2**31 - 1, False),
+        (np.float32, 1, False),
+        (np.float32, 255, False),
+    ],
+)
+def test_deep_images_share_one_white_level(tmp_path, dtype, white, warned):
+    pictures = [np.arange(64).reshape(8, 8) + 60 * index for index in range(4)]
+    paths = [tmp_path / f"{index}.tif" for index in range(4)]
+    for path, picture in zip(paths, pictures):
+        Image.fromarray((picture * (white / 255)).astype(dtype)).save(path)
+    assert images.white_level(paths, (said := []).append) == white and bool(said) == warned
+    np.testing.assert_array_equal([np.asarray(images.read(path, white))[..., 0] for path in paths], pictures)
+
+
+def test_deep_images_on_no_one_scale_are_warned_of_or_refused(tmp_path):
+    def survey(*tops):
+        for top in tops:
+            Image.fromarray(np.full((4, 4), top, np.float32)).save(tmp_path / f"{top}.tif")
+        images.white_level([tmp_path / f"{top}.tif" for top in tops], (said := []).append)
+        return said[0]
+
+    assert "200.tif nearly black" in survey(200, 60000) and "1.tif nearly black" in survey(1, 200)
+    assert "255 is taken for white" in survey(3)
+    for top in (-5, np.nan, 1e6):
+        with pytest.raises(EnginesmithError, match="no known scale"):
+            survey(top)
+
+
+def test_sixteen_bit_colour_that_reads_as_black_is_warned_of(tmp_path):
+    from PIL.PngImagePlugin import putchunk
+
+    with (path := tmp_path / "colour.png").open("wb") as file:  # Pillow cannot write this kind
+        file.write(b"\x89PNG\r\n\x1a\n")
+        putchunk(file, b"IHDR", struct.pack(">IIBBBBB", 1, 1, 16, 2, 0, 0, 0))
+        putchunk(file, b"IDAT", zlib.compress(struct.pack(">BHHH", 0, 200, 100, 50)))
+        putchunk(file, b"IEND", b"")
+    images.white_level([path], (said := []).append)
+    assert "colour.png nearly black" in said[0]
+
+
+ROWS = np.random.default_rng(0).random((30, 16), np.float32)
+CLASSES = ROWS.argmax(1)
+
+
+@pytest.fixture
+def prepare(project):
+    """The data stage alone, for a model whose scores are its input."""
+    graph = '<ir_version: 9, opset_import: ["" : 20]> g (float[batch,16] x) => (float[batch,16] s) { s = Relu(x) }'
+    onnx.save(onnx.parser.parse_model(graph), project.folder / "net.onnx")
+
+    def run(role="evaluation", files=(), **dataset):
+        for name, arrays in dict(files).items():
+            np.savez(project.write(f"set/{name}.npz", ""), **arrays)
+        project.write("set/._a.npz", "left by macOS")
+        data = {role: dataset if "factory" in dataset else {"npz": "set"} | dataset}
+        config = read_config(project.config(model={"source": "net.onnx"}, inputs=None, data=data))
+        subject = OnnxSubject(config)
+        exported = Exported(signature=subject.signature, route="onnx", weights_hash=subject.weights_hash())
+        return job.prepare(config, exported, project.folder / "prepared")
+
+    return run
+
+
+def test_labels_that_are_not_read_are_warned_of(project, prepare):
+    result = prepare(files={"a": {"x": ROWS, "labels": CLASSES}})
+    assert (result.labelled, result.counts, result.warnings) == (True, {"evaluation": 30}, [])
+    (warning,) = prepare(files={"a": {"x": ROWS, "y": CLASSES}}).warnings
+    assert "max_drop could not be applied" in warning and "Nothing reads y" in warning
+    assert "answers.csv is not read" in prepare(labels=project.write("answers.csv", "file,label").name).warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"a": {"x": ROWS[1:], "labels": CLASSES}}, "29 samples and 30 labels"),
+        ({"a": {"x": ROWS, "labels": CLASSES[1:]}}, "30 samples and 29 labels"),
+        ({"a": {"x": ROWS, "labels": CLASSES + 0.5}}, "no class number"),
+        ({"a": {"x": ROWS[:3], "labels": CLASSES[:3]}, "b": {"x": ROWS}}, r"b\.npz: some .* labels"),
+        ({"a": {"x": ROWS[:3]}, "b": {"x": ROWS, "labels": CLASSES}}, r"a\.npz: some .* labels"),
+    ],
+)
+def test_labels_that_do_not_fit_the_samples_are_refused(prepare, files, message):
+    with pytest.raises(EnginesmithError, match=message):
+        prepare(files=files, limit=10)
+
+
+def test_a_factorys_dictionaries_may_hold_the_labels(project):
+    path = project.write("rows.py", "def rows():\n    yield {'x': [[1.0], [2.0]], 'labels': [4, 9]}")
+    items = datasets.items(DataSet(factory=f"{path}:rows"), signature(x=["batch", 1]))
+    assert [item.label for item in items] == [4, 9]
+
+
+@pytest.mark.parametrize(
+    ("x", "fault"),
+    [(ROWS, ""), (np.eye(16), ""), (ROWS[0] + ROWS / 100, "near copies of 1"), (ROWS[:, :1] + 0 * ROWS, "flat")],
+)
+def test_calibration_data_that_hardly_varies_is_warned_of(prepare, x, fault):
+    warnings = prepare("calibration", {"a": {"x": x}}).warnings
+    assert [fault in warning for warning in warnings] == [True] * bool(fault)
+
+
+def test_accuracy_settings_without_an_evaluation_set_are_warned_of(project):
+    project.model("Model = nn.ReLU")
+    assert gates.unapplied(read_config(project.config())) == []
+    (warning,) = gates.unapplied(read_config(project.config(accuracy={"max_drop": 0.01})))
+    assert warning.startswith("accuracy.max_drop could not be applied")

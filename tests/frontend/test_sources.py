@@ -296,7 +296,7 @@ LOOKUPS = """
 """
 
 
-@pytest.mark.parametrize("kind", ["factory"])
+@pytest.mark.parametrize("kind", ["factory", "onnx"])
 def test_integer_inputs_take_the_range_of_their_table_or_are_warned_of(project, kind):
     import runpy
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,9 +18,11 @@ from enginesmith.core.errors import ConfigError, EnginesmithError, brief, listin
 from enginesmith.core.records import Signature
 from enginesmith.core.samples import Arrays
 from enginesmith.frontend.data import images, labels
+from enginesmith.frontend.data.labels import Warn
 from enginesmith.frontend.sources.base import Preprocessor
 
 MOST_FROM_A_FACTORY = 100_000  # so that an endless generator ends
+_LABELLING = "An npz file holds labels in an array named `labels`, and a factory yields (inputs, labels) pairs"
 
 
 @dataclass
@@ -32,6 +34,8 @@ class Item:
     label: Any = None
     classes: int | None = None
     """Where the label is a folder's place in sorted order: the number of folders."""
+    unread: Sequence[str] = ()
+    """What came with the inputs and might be labels."""
 
 
 def preprocessor(recipe: Preprocess | None, own: Preprocessor | None) -> Preprocessor | None:
@@ -48,16 +52,27 @@ def preprocessor(recipe: Preprocess | None, own: Preprocessor | None) -> Preproc
     return Preprocessor("either", convert, {"factory": recipe.factory})
 
 
-def items(dataset: DataSet, signature: Signature) -> Iterator[Item]:
+def items(dataset: DataSet, signature: Signature, warn: Warn = print, labelled: bool = True) -> Iterator[Item]:
+    """Without `labelled`, labels are not read, so that faults in them do not matter."""
     if dataset.images or dataset.texts:
-        listed = _listed(dataset)
+        listed = _listed(dataset, warn, labelled)
         keep = np.unique(np.linspace(0, len(listed) - 1, min(dataset.limit or len(listed), len(listed))).round())
         return (listed[int(index)] for index in keep)  # spread out, since files are often sorted by class
-    stream = _from_npz(dataset.npz, signature) if dataset.npz else _from_factory(str(dataset.factory), signature)
-    return itertools.islice(stream, dataset.limit)
+    if dataset.labels and labelled:
+        warn(f"{dataset.labels} is not read: a labels file goes with images or texts. {_LABELLING}")
+    if dataset.npz:
+        return itertools.islice(_from_npz(dataset.npz, signature, labelled), dataset.limit)
+    return itertools.islice(_from_factory(str(dataset.factory), signature, labelled), dataset.limit)
 
 
-def _listed(dataset: DataSet) -> list[Item]:
+def advice(item: Item) -> str:
+    """How this sample could have had a label."""
+    if not isinstance(item.content, dict):
+        return "Give a `labels` file" + (", or a folder for each class" if isinstance(item.content, Path) else "")
+    return (f"Nothing reads {listing(item.unread)} of {item.origin}. " if item.unread else "") + _LABELLING
+
+
+def _listed(dataset: DataSet, warn: Warn, labelled: bool) -> list[Item]:
     contents: list[Any]
     if dataset.images:
         contents = images.find(dataset.images)
@@ -66,41 +81,71 @@ def _listed(dataset: DataSet) -> list[Item]:
         contents = keys = labels.read_lines(Path(str(dataset.texts)))
     if not contents:
         raise ConfigError(f"{dataset.images or dataset.texts} holds no {'images' if dataset.images else 'text'}")
-    found: tuple[Any, int | None] | None = labels.from_folders(keys) if dataset.images else None
-    if dataset.labels:
-        found = labels.from_csv(dataset.labels, keys, are_files=bool(dataset.images)), None
+    found: tuple[Any, int | None] | None = None
+    if labelled and dataset.labels:
+        found = labels.from_csv(dataset.labels, keys, bool(dataset.images), warn), None
+    elif labelled and dataset.images:
+        found = labels.from_folders(keys, lambda text: warn(f"{dataset.images}: {text}"))
     marks, classes = found or (itertools.repeat(None), None)
     origins = map(str, contents) if dataset.images else (f"{dataset.texts}: '{text[:30]}'" for text in keys)
     return [Item(*fields, classes) for fields in zip(contents, origins, marks)]
 
 
-def _from_npz(path: Path, signature: Signature) -> Iterator[Item]:
-    files = sorted(one for one in path.iterdir() if one.suffix.lower() == ".npz") if path.is_dir() else [path]
+def _from_npz(path: Path, signature: Signature, labelled: bool) -> Iterator[Item]:
+    files = [path]
+    if path.is_dir():
+        files = sorted(p for p in path.iterdir() if p.suffix.lower() == ".npz" and not images.is_hidden(Path(p.name)))
     for file in files:
         try:
             with zipfile.ZipFile(file) as archive:
                 names = [name.removesuffix(".npy") for name in archive.namelist()]
-                marks = next((name for name in names if name.lower() in ("labels", "label")), None)
-                keys = _named({name: name for name in names if name != marks}, signature, convert=str)
+                marks = _label_keys(names, signature)
+                keys = _named({name: name for name in names if name not in marks}, signature, convert=str)
+                unread = [name for name in names if name not in (*keys.values(), *marks)]
                 columns = [_npy_rows(archive, str(keys[spec.name]), spec.shape) for spec in signature.inputs]
-                answers = np.atleast_1d(np.load(archive.open(f"{marks}.npy"))) if marks else None
+                answers = None
+                if marks and labelled:
+                    if len(marks) > 1:
+                        raise ConfigError(f"{file}: the labels could be {listing(marks)}; keep one")
+                    answers = np.atleast_1d(np.load(archive.open(f"{marks[0]}.npy")))
+                    if len(answers) != (total := _npy_count(archive, keys[signature.inputs[0].name], signature)):
+                        raise ConfigError(f"{file} has {total} samples and {len(answers)} labels; give one for each")
                 position = 0
                 for arrays in zip(*columns, strict=True):
                     inputs = dict(zip(keys, arrays))
                     count = len(arrays[0]) if splits_by_row(signature) else 1
                     own = None if answers is None else answers[position : position + count]
-                    yield from _split(inputs, own, str(file), signature)
+                    yield from _split(inputs, own, str(file), signature, unread)
                     position += count
+        except ConfigError:
+            raise
         except (OSError, ValueError, zipfile.BadZipFile) as error:
             raise ConfigError(f"{file}: {brief(error, 200)}; save one array for each input with numpy.savez") from error
+
+
+def _label_keys(names: Iterable[Any], signature: Signature) -> list[str]:
+    taken = {spec.name for spec in signature.inputs}
+    return [name for name in names if str(name).lower() in ("labels", "label") and name not in taken]
+
+
+def _npy_header(file: Any) -> Any:
+    major, _ = np.lib.format.read_magic(file)
+    return (np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0)(file)
+
+
+def _npy_count(archive: zipfile.ZipFile, name: str, signature: Signature) -> int:
+    """How many samples the first input's array holds."""
+    with archive.open(f"{name}.npy") as file:
+        shape, rank, by_row = _npy_header(file)[0], len(signature.inputs[0].shape), splits_by_row(signature)
+    if len(shape) > rank:
+        return int(np.prod(shape[: 1 + by_row]))
+    return int(shape[0]) if len(shape) == rank and (by_row or rank > 1) else 1
 
 
 def _npy_rows(archive: zipfile.ZipFile, name: str, declared: list[int | str]) -> Iterator[np.ndarray]:
     """An array of samples, one at a time from the file, so that a large one is never whole in memory."""
     with archive.open(f"{name}.npy") as file:
-        major, _ = np.lib.format.read_magic(file)
-        read_header = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
-        shape, fortran, dtype = read_header(file)
+        shape, fortran, dtype = _npy_header(file)
         stacked = len(shape) > len(declared)
         if dtype.hasobject:
             raise ValueError(f"'{name}' holds Python objects")
@@ -114,7 +159,7 @@ def _npy_rows(archive: zipfile.ZipFile, name: str, declared: list[int | str]) ->
             yield row if stacked else row[None]
 
 
-def _from_factory(reference: str, signature: Signature) -> Iterator[Item]:
+def _from_factory(reference: str, signature: Signature, labelled: bool) -> Iterator[Item]:
     try:
         for index, value in enumerate(usercode.resolve(reference)()):
             if index == MOST_FROM_A_FACTORY:
@@ -125,6 +170,17 @@ def _from_factory(reference: str, signature: Signature) -> Iterator[Item]:
                 and (len(signature.inputs) == 1 or isinstance(value[0], Mapping))
             )
             given, answers = value if paired else (value, None)
+            unread = []
+            if isinstance(given, Mapping):
+                marks = _label_keys(given, signature)
+                if labelled and answers is None and len(marks) == 1 and np.ndim(given[marks[0]]) < 2:
+                    answers = given[marks[0]]
+                if len(given) > len(signature.inputs):
+                    unread = [str(key) for key in given if all(key != spec.name for spec in signature.inputs)]
+                given = {key: array for key, array in given.items() if key not in marks}
+            elif isinstance(given, tuple | list) and len(given) > len(signature.inputs) > 1:
+                unread = ["the last item"]
+            answers = answers if labelled else None
             named = _named(given, signature)
             inputs = _with_batch_axis(named, signature)
             first = signature.inputs[0].name
@@ -132,7 +188,7 @@ def _from_factory(reference: str, signature: Signature) -> Iterator[Item]:
                 answers = (
                     _array(answers)[None] if inputs[first].ndim > named[first].ndim else np.atleast_1d(_array(answers))
                 )
-            yield from _split(inputs, answers, reference, signature)
+            yield from _split(inputs, answers, reference, signature, unread)
     except EnginesmithError:
         raise
     except Exception as error:
@@ -146,14 +202,18 @@ def splits_by_row(signature: Signature) -> bool:
     return leading == {signature.batch} if signature.batch else fixed
 
 
-def _split(inputs: Arrays, answers: np.ndarray | None, origin: str, signature: Signature) -> Iterable[Item]:
+def _split(
+    inputs: Arrays, answers: np.ndarray | None, origin: str, signature: Signature, unread: list[str]
+) -> Iterable[Item]:
     if not splits_by_row(signature):
-        return [Item(inputs, origin, answers)]
+        return [Item(inputs, origin, answers, unread=unread)]
     count = len(next(iter(inputs.values())))
     if any(len(array) != count for array in (*inputs.values(), *([] if answers is None else [answers]))):
         raise ConfigError(f"{origin}: the inputs and labels do not have the same number of samples")
     rows = ({name: array[row : row + 1] for name, array in inputs.items()} for row in range(count))
-    return [Item(row, origin, None if answers is None else answers[index]) for index, row in enumerate(rows)]
+    return [
+        Item(row, origin, None if answers is None else answers[index], unread=unread) for index, row in enumerate(rows)
+    ]
 
 
 def _array(value: Any) -> np.ndarray:

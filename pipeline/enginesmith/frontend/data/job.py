@@ -7,7 +7,7 @@ from pathlib import Path
 from enginesmith.config.schema import Config
 from enginesmith.core.records import Exported, Prepared
 from enginesmith.core.samples import SampleSet
-from enginesmith.frontend.data import datasets, resizing
+from enginesmith.frontend.data import resizing
 from enginesmith.frontend.data.writer import Writer
 from enginesmith.frontend.export.references import points_to_save
 from enginesmith.jobs import workers
@@ -33,7 +33,7 @@ def prepare(config: Config, exported: Exported, folder: Path) -> Prepared:
             f"{evaluation.paths[evaluation.absent[0]]} does not exist, so no task accuracy is measured"
         )
     elif evaluation:
-        writer.write("evaluation", datasets.items(evaluation, exported.signature))
+        writer.evaluate(evaluation)
         if shared := len(writer.digests["evaluation"] & (writer.digests["calibration"] | writer.digests["held_out"])):
             result.warnings.append(f"{shared} evaluation samples are also in the calibration set, which flatters INT8")
     if any(target.precision == "int8" for target in config.targets):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import itertools
 from collections.abc import Iterable, Iterator
@@ -17,6 +18,7 @@ from enginesmith.core.records import Exported, Prepared
 from enginesmith.core.samples import Arrays, Sample, SampleSet, corner, generate, point_of, within
 from enginesmith.frontend.data import datasets, images
 from enginesmith.frontend.data.datasets import Item
+from enginesmith.frontend.data.variety import Variety
 from enginesmith.jobs import workers
 
 HOLD_OUT_EVERY, MOST_HELD_OUT = 5, 64
@@ -33,7 +35,7 @@ class Writer:
                 "the model has other weights each time that it is built; seed its factory, or give model.checkpoint"
             )
         self.preprocessor = datasets.preprocessor(config.data.preprocess, self.subject.source.preprocessor)
-        self.result = Prepared()
+        self.result, self.variety = Prepared(), Variety()
         self.digests: dict[str, set[bytes]] = {role: set() for role in ("calibration", "held_out", "evaluation")}
         self.extents: dict[str, tuple[float, float]] = {}
         first = self.signature.inputs[0].shape[:1]
@@ -46,8 +48,7 @@ class Writer:
         held: list[Item] = []
 
         def rest() -> Iterator[Item]:
-            for index, item in enumerate(datasets.items(dataset.model_copy(update={"labels": None}), self.signature)):
-                item.label = None
+            for index, item in enumerate(datasets.items(dataset, self.signature, labelled=False)):
                 if index % HOLD_OUT_EVERY == 1 and len(held) < MOST_HELD_OUT:
                     held.append(item)
                 else:
@@ -57,6 +58,27 @@ class Writer:
         if not held:
             raise ConfigError("data.calibration has fewer than 2 samples; give a hundred or more")
         self.write("held_out", held)
+        self.result.warnings += self.variety.warnings()
+
+    def evaluate(self, dataset: DataSet) -> None:
+        """The evaluation set, whose samples all have a label or all have none."""
+        items = datasets.items(dataset, self.signature, self.result.warnings.append)
+        if (first := next(items, None)) is None:
+            raise ConfigError("data.evaluation has no samples")
+
+        def alike() -> Iterator[Item]:
+            for item in itertools.chain([first], items):
+                if (item.label is None) != (first.label is None):
+                    raise ConfigError(
+                        f"{(item if item.label is None else first).origin}: some evaluation samples have labels, and "
+                        "this has one without; label all of them, or remove those that have none"
+                    )
+                yield item
+
+        self.write("evaluation", alike())
+        if first.label is None and (first.unread or not self.config.accuracy.metric):
+            result = "accuracy.metric gets none" if self.config.accuracy.metric else "max_drop could not be applied"
+            self.result.warnings.append(f"data.evaluation has no labels, so {result}. {datasets.advice(first)}")
 
     def synthesise(self) -> None:
         rng, point = np.random.default_rng(3), corner(self.signature.dims, "opt")
@@ -88,19 +110,21 @@ class Writer:
             saved.add(sample)
             self.result.counts[role] = self.result.counts.get(role, 0) + len(group)
             workers.progress(f"{role.replace('_', '-')}: {self.result.counts[role]} samples")
-        if not saved.files and role == "evaluation":
-            raise ConfigError("data.evaluation has no samples")
 
     def _inputs(self, group: list[Item], role: str) -> Arrays:
         contents, origin = [item.content for item in group], group[0].origin
+        blank = [False] * len(group)
         if isinstance(contents[0], dict):
             given = (
                 {name: np.concatenate([row[name] for row in contents]) for name in contents[0]}
                 if self.by_row
                 else contents[0]
             )
+        elif isinstance(contents[0], Path):
+            opened = [images.read(path, self._white) for path in contents]
+            given, blank = self._preprocessed(opened, "images", origin), list(map(images.is_blank, opened))
         else:
-            given = self._preprocessed(contents)
+            given = self._preprocessed(contents, "texts", origin)
         inputs = {}
         for spec in self.signature.inputs:
             if spec.name not in given:
@@ -117,7 +141,9 @@ class Writer:
             low, high = self.extents.get(spec.name, (np.inf, -np.inf))
             self.extents[spec.name] = (min(low, float(cast.min())), max(high, float(cast.max())))
         for row, content in enumerate(contents):
-            parts = (array[row] if self.by_row else array for array in inputs.values())
+            parts = [array[row] if self.by_row else array for array in inputs.values()]
+            if role != "evaluation":
+                self.variety.add(parts, blank[row])
             self.digests[role].add(
                 hashlib.sha256(
                     content.encode() if isinstance(content, str) else b"".join(p.tobytes() for p in parts)
@@ -134,18 +160,23 @@ class Writer:
             raise ConfigError(f"{origin}: its sizes {point} are outside `dims`")
         return inputs
 
-    def _preprocessed(self, contents: list[Any]) -> Arrays:
-        kind = "images" if isinstance(contents[0], Path) else "texts"
+    @functools.cached_property
+    def _white(self) -> int:
+        """One for both sets, since they share their preprocessing."""
+        sets = [one for one in (self.config.data.calibration, self.config.data.evaluation) if one and not one.absent]
+        found = (item for one in sets if one.images for item in datasets.items(one, self.signature, labelled=False))
+        return images.white_level((item.content for item in found), self.result.warnings.append)
+
+    def _preprocessed(self, contents: list[Any], kind: str, origin: str) -> Arrays:
         if self.preprocessor is None or self.preprocessor.takes not in (kind, "either"):
             keys = "its resize, mean and std, or a factory" if kind == "images" else "a factory that tokenises one text"
             raise ConfigError(f"data.preprocess: this model does not say how {kind} become its inputs; give {keys}")
-        opened = [images.read(path) for path in contents] if kind == "images" else contents
         try:
-            inputs = self.preprocessor.convert(opened, self.signature)
+            inputs = self.preprocessor.convert(contents, self.signature)
         except EnginesmithError:
             raise
         except Exception as error:
-            raise EnginesmithError(f"preprocessing fails on {contents[0]}: {usercode.blamed(error)}") from error
+            raise EnginesmithError(f"preprocessing fails on {origin}: {usercode.blamed(error)}") from error
         self.result.preprocess = self.preprocessor.description
         return inputs
 
@@ -165,7 +196,7 @@ class Writer:
                 "order gives no labels; name the folders by class number, or give `labels`"
             )
         for item in group:
-            if isinstance(item.label, str) or not 0 <= item.label < scores.shape[1]:
+            if isinstance(item.label, str) or item.label % 1 or not 0 <= item.label < scores.shape[1]:
                 raise ConfigError(
                     f"{item.origin}: the label '{item.label}' is no class number from 0 to {scores.shape[1] - 1}"
                 )

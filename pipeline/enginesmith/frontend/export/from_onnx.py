@@ -16,8 +16,9 @@ from enginesmith.core import storage
 from enginesmith.core.errors import ConfigError, EnginesmithError, brief, suggest
 from enginesmith.core.records import Exported, Repair, Signature
 from enginesmith.core.samples import Arrays
-from enginesmith.frontend.export import finishing
+from enginesmith.frontend.export import finishing, lookups
 from enginesmith.frontend.export.references import References, points_to_save
+from enginesmith.frontend.sources import ranges
 from enginesmith.frontend.sources.base import DEFAULT_BATCH, Source
 
 
@@ -66,6 +67,7 @@ class OnnxSubject:
             with files.temporary(mended) as runnable:
                 self._session = onnxruntime.open_graph(runnable)
         self._hash = storage.file_hash(path)
+        self.source.warnings += ranges.widen(self.signature, lookups.rows_indexed(self.model), self.run)
 
     def _check_inputs(self) -> None:
         given = {spec.name: spec for spec in self.signature.inputs}
@@ -113,7 +115,7 @@ def export(config: Config, folder: Path) -> Exported:
         noise=references.noise,
         parts=references.parts,
         quantiser=finishing.quantiser(model),
-        warnings=references.warnings,
+        warnings=[*subject.source.warnings, *references.warnings],
         weights_hash=subject.weights_hash(),
     )
 
