@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,11 +14,14 @@ import onnx_ir as ir
 from enginesmith.backends.onnxruntime import driver as onnxruntime
 from enginesmith.compiler.graphs import files, nodes, tidying
 from enginesmith.compiler.support.traits import traits
+from enginesmith.compiler.support.trial import attempt
 from enginesmith.core.samples import Arrays
+from enginesmith.core.targets import Target
 from enginesmith.jobs import workers
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
+OPSETS = range(9, 25)
 OTHER_TYPES = ("float16", "float64", "int64", "int32", "uint8", "bool")
 _PARAMETERS = {
     "scales",
@@ -45,6 +49,12 @@ class Case:
     expected: Arrays | None
     subject: int = 0
     """Which node the case is about."""
+    origin: str = ""
+    """The case that this one repeats in another opset."""
+
+    @property
+    def opset(self) -> int:
+        return int(self.proto.opset_import[0].version)
 
     def load(self) -> tuple[ir.Model, ir.Node]:
         model = ir.from_proto(self.proto)
@@ -196,6 +206,9 @@ def probes() -> Iterator[Case]:
                     yield probe(
                         "GridSample", volume, grid, live=2, mode=mode, padding_mode=padding, align_corners=rank - 2
                     )
+    for padding, aligned in itertools.product(("zeros", "border", "reflection"), (0, 1)):  # as our rewrites make it
+        image, grid = np.arange(50, dtype=np.float32).reshape(1, 2, 5, 5), np.linspace(-1.3, 1.3, 32, dtype=np.float32)
+        yield probe("GridSample", image, grid.reshape(1, 4, 4, 2), live=2, padding_mode=padding, align_corners=aligned)
     for mode in ("nearest", "linear", "cubic"):
         for transform in ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"):
             options: dict[str, Any] = {
@@ -309,3 +322,48 @@ def _control_flow(x: np.ndarray) -> Iterator[Case]:
                 case = make(f"probe_{build}_{read.op_type}_{subject}", body, 20, {"x": x}, fixed)
                 case.subject = subject
                 yield case
+
+
+def other_versions(cases: list[Case]) -> Iterator[Case]:
+    """Each operator's plainest case at its versions that `cases` leave out; for GridSample, one of each mode."""
+    by_op: dict[str, list[tuple[frozenset[str], Case]]] = {}
+    for case in cases:
+        op, found = case.key()
+        by_op.setdefault(op, []).append((found, case))
+    for op, own in by_op.items():
+        seen = [nodes.schema_of(op, case.opset).since_version for _, case in own]
+        schemas = {schema.since_version: schema for at in OPSETS if (schema := nodes.schema_of(op, at))}
+        plain = [(found, case) for found, case in own if len(case.proto.graph.node) == 1 and case.expected]
+        plain.sort(key=lambda item: (len(item[0]), not item[1].inputs))
+        for version, schema in schemas.items():
+            if min(seen) <= version <= max(seen) or schema.deprecated:
+                continue
+            modes = ("", "mode=linear", "mode=nearest", "mode=cubic") if op == "GridSample" else ("",)
+            for mode in modes:
+                fitting = [case for found, case in plain if not mode or mode in found][:8]
+                yield from itertools.islice(filter(None, (_restamped(case, schema) for case in fitting)), 1)
+
+
+def _restamped(case: Case, schema: Any) -> Case | None:
+    """None where the node is not valid in that version, or means something else there."""
+    proto = onnx.ModelProto()
+    proto.CopyFrom(case.proto)
+    opset = proto.opset_import[0].version = max(schema.since_version, OPSETS[0])
+    node, fixed = proto.graph.node[0], {tensor.name: tensor for tensor in proto.graph.initializer}
+    formals = nodes.schema_of(node.op_type, case.opset).inputs
+    for index, name in reversed(list(enumerate(node.input))):  # many inputs began as attributes
+        if name in fixed and (formal := nodes.formal(formals, index).name.lower()) in schema.attributes:
+            values, kind = numpy_helper.to_array(fixed[name]).ravel().tolist(), schema.attributes[formal].type
+            if values:
+                node.attribute.append(helper.make_attribute(formal, values if kind.name.endswith("S") else values[0]))
+            del node.input[index]
+    for attribute in node.attribute:
+        if node.op_type == "GridSample" and opset < 20 and attribute.s in (b"linear", b"cubic"):
+            attribute.s = b"bi" + attribute.s
+    try:
+        onnx.checker.check_model(proto, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
+        return None
+    moved = Case(f"{case.name}_in_{opset}", proto, case.inputs, case.expected, origin=case.name)
+    status, _ = attempt(moved.load()[0], Target(backend="onnxruntime"), case.inputs, case.expected)
+    return None if status == "wrong results" else moved

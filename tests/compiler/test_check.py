@@ -1,16 +1,25 @@
 """The matrix, the checker and `enginesmith check`."""
 
 import json
+import os
+import signal
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 import operator_table
+import parser_readings
 import pytest
-from enginesmith.compiler.graphs import tidying
+import torch
+from enginesmith.backends.onnxruntime import driver as onnxruntime
+from enginesmith.backends.openvino import driver as openvino
+from enginesmith.backends.tensorrt import driver as tensorrt
+from enginesmith.compiler.graphs import files, tidying
 from enginesmith.compiler.rewrites import driver
 from enginesmith.compiler.support import matrix
 from enginesmith.compiler.support.checker import Checker
 from enginesmith.core.targets import Target
+from enginesmith.jobs import workers
 from enginesmith.stages import lowering
 from measure_operators import entries_for
 
@@ -119,7 +128,6 @@ def test_users_close_a_gap_by_a_config_key_an_entry_point_or_a_plugin(findings, 
 
 
 def test_a_plugin_library_that_does_not_load_is_named(tmp_path):
-    from enginesmith.backends.tensorrt import driver as tensorrt
     from enginesmith.core.errors import EnginesmithError
 
     (library := tmp_path / "libmine.so").write_text("not a library")
@@ -160,3 +168,116 @@ def test_check_on_a_bare_file(project, cli):
         ["junk.onnx"],
     ]
     assert [cli("check", *call).returncode for call in calls] == [0, 1, 0, 2, 2]
+
+
+def sampler(settings, opset=20):
+    return ir.from_onnx_text(
+        f'<ir_version: 10, opset_import: ["" : {opset}]> g (float[1,2,5,6] x, float[1,3,4,2] at) => '
+        f"(float[1,2,3,4] y) {{ [sample] y = GridSample<{settings}>(x, at) }}"
+    )
+
+
+def gaps(model, backend, version=None, trials=False):
+    return driver.close_gaps(model, Checker(Target(backend=backend), version, trials), driver.built_in())
+
+
+@pytest.mark.parametrize("opset", [20])
+@pytest.mark.parametrize(
+    ("backend", "version", "misreads"),
+    [
+        ("tensorrt", "10.16", True),
+        ("tensorrt", "11.1", True),
+        ("tensorrt", "11.2", False),
+        ("tensorrt", None, True),
+        ("tensorrt-rtx", "1.4", True),
+        ("tensorrt-rtx", "1.5", True),
+        ("tensorrt-rtx", "1.7", False),
+        ("tensorrt-rtx", None, True),
+        ("openvino", None, False),
+    ],
+)
+def test_sampling_modes_that_a_parser_misreads_are_gaps(backend, version, misreads, opset):
+    for mode in ("linear", "cubic", "nearest"):
+        found = gaps(sampler(f'mode="{mode}"', opset), backend, version)
+        assert [finding.resolution for finding in found] == ["rewritten"] * (misreads and mode != "nearest")
+
+
+@pytest.mark.parametrize("backend", ["tensorrt", "tensorrt-rtx"])
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize("aligned", [0, 1])
+def test_graphs_for_tensorrt_name_no_mode_that_an_older_parser_lacks(backend, mode, padding, aligned):
+    model = sampler(f'mode="{mode}", padding_mode="{padding}", align_corners={aligned}')
+    gaps(model, backend)
+    assert [node.attributes.get("mode") for node in model.graph if node.op_type == "GridSample"] == [None] * (
+        mode == "linear"
+    )
+    rng = np.random.default_rng(0)
+    x, at = (rng.uniform(-1.4, 1.4, shape).astype(np.float32) for shape in ((1, 2, 5, 6), (1, 3, 4, 2)))
+    with files.temporary(model) as path:
+        got = onnxruntime.open_graph(path)({"x": x, "at": at})["y"]
+    want = torch.nn.functional.grid_sample(torch.tensor(x), torch.tensor(at), f"bi{mode}", padding, bool(aligned))
+    np.testing.assert_allclose(got, want, atol=2e-5)
+
+
+def test_a_misread_mode_is_seen_by_the_measurement_and_mended_by_the_build():
+    def read():
+        import tensorrt_rtx as trt
+
+        model = sampler('mode="cubic"')
+        (layer,), _alive = parser_readings.parsed(trt, ir.to_proto(model).SerializeToString())
+        layer.__class__ = trt.IGridSampleLayer
+        layer.interpolation_mode = trt.InterpolationMode.NEAREST  # as an older parser leaves it
+        before = list(parser_readings.misread(trt, [layer], model.graph[0], 20))
+        with files.temporary(model) as path:
+            tensorrt._mend_sampling(trt, _alive[1], path)
+        return before, list(parser_readings.misread(trt, [layer], model.graph[0], 20))
+
+    assert workers.forked(read) == (["interpolation_mode is NEAREST, not CUBIC"], [])
+
+
+def test_evidence_counts_only_for_the_operator_versions_that_it_covers(monkeypatch):
+    entries = [
+        matrix.Entry("GridSample", "unsupported", ("mode=nearest",), "measured", (20, 20)),
+        matrix.Entry("GridSample", "supported", ("rank 4",), "measured", (20, 20)),
+    ]
+    monkeypatch.setattr(matrix, "load", lambda *_: matrix.Matrix("onnxruntime", "1", entries))
+
+    def verdict(settings, opset, trials=False):
+        model = sampler(settings, opset)
+        gap = Checker(Target(backend="onnxruntime"), trials=trials).gap(model.graph[0], model)
+        return gap and gap.certain
+
+    opsets = (19, 20, 21, 22)  # GridSample changed in 20 and in 22
+    assert [verdict("align_corners=0", opset) for opset in opsets] == [False, None, None, False]
+    assert [verdict('mode="nearest"', opset) for opset in opsets] == [False, True, True, False]
+    assert verdict('mode="nearest"', 19, trials=True) is None
+
+
+@pytest.mark.parametrize(
+    "trouble",
+    [
+        MemoryError(),
+        OSError(28, "No space left on device"),
+        ImportError("libopenvino.so: cannot open shared object file"),
+        RuntimeError("Exception from src/inference/src/cpp/core.cpp:117: std::bad_alloc"),
+        KeyError("y"),
+        None,
+    ],
+)
+def test_trouble_in_a_trial_is_no_verdict_and_is_not_kept(trouble, monkeypatch):
+    def build(*_):
+        if trouble is None:
+            os.kill(os.getpid(), signal.SIGKILL)
+        raise trouble
+
+    model = ir.from_onnx_text(
+        f"{HEADER} g (float[1,1,4,4] x, float[1,5] r) => (float[1,1,2,2] y) "
+        "{ y = MaxRoiPool<pooled_shape=[2,2]>(x, r) }"
+    )
+    checker = Checker(Target(backend="openvino"))
+    with monkeypatch.context() as patch:
+        patch.setattr(openvino, "build", build)
+        assert not checker.gap(model.graph[0], model).certain
+    gap = checker.gap(model.graph[0], model)
+    assert gap is None or "tried here" in gap.reason

@@ -129,11 +129,9 @@ def test_a_fault_fails_one_target_with_its_cause(project, last_step, cause):
 
 
 def test_an_engine_that_misses_is_failed_and_leaves_no_artifact(project):
-    """OpenVINO computes int64 in 32 bits."""
+    """OpenVINO computes int64 in 32 bits. With no `range`, the checker cannot see the overflow coming."""
     project.model("class Model(nn.Module):\n    def forward(self, x):\n        return x * 1000003 * 1000003")
-    report = project.deploy(
-        ["openvino", "onnxruntime"], inputs={"x": {"shape": ["batch", 6], "dtype": "int64", "range": [1, 9]}}
-    )
+    report = project.deploy(["openvino", "onnxruntime"], inputs={"x": {"shape": ["batch", 6], "dtype": "int64"}})
     assert statuses(report) == {"openvino-fp32": "failed", "onnxruntime-fp32": "verified"}
     assert "is off by" in report.targets[0].reason and not list(project.out.rglob("*.xml"))
 

@@ -16,10 +16,11 @@ from enginesmith.compiler.graphs import files, tidying
 from enginesmith.compiler.rewrites import driver, legacy_files
 from enginesmith.compiler.rewrites.rule import Rewrite
 from enginesmith.compiler.support.checker import Checker, note_traits
+from enginesmith.compiler.support.ranges import note_ranges
 from enginesmith.core import storage
 from enginesmith.core.errors import EnginesmithError, listing
 from enginesmith.core.precisions import FP32
-from enginesmith.core.records import Finding, Lowered
+from enginesmith.core.records import Finding, Lowered, Signature
 from enginesmith.core.storage import GRAPH, copy_graph
 from enginesmith.core.targets import Target
 from enginesmith.frontend.export import finishing
@@ -39,15 +40,21 @@ def _checker(target: Target, version: str | None = None, trials: bool = True) ->
 
 
 def check(
-    graph: Path, subjects: Sequence[tuple[Target, str | None]], choice: Choice, trials: bool = True
+    graph: Path,
+    subjects: Sequence[tuple[Target, str | None]],
+    choice: Choice,
+    trials: bool = True,
+    signature: Signature | None = None,
 ) -> list[list[Finding]]:
     """The findings for each (target, version). The rewrites really run, on a copy that is then dropped."""
     model, rules = files.load(graph), _rules(choice)
     legacy_files.flatten(model)
     note_traits(model)
+    signature = signature or Signature()
     results = []
     for target, version in subjects:
         checker = _checker(target, version, trials)
+        note_ranges(model, signature.narrowed(target))
         results.append(driver.close_gaps(model.clone(), checker, rules) if checker.sees_anything(model) else [])
     return results
 
@@ -88,6 +95,7 @@ def _sped_up(
         if not (passes := speed.apply(model, without)):
             return {}
         workers.progress("comparing")
+        note_ranges(model, bundle.signature)
         closed = all(finding.resolution != "unresolved" for finding in driver.close_gaps(model, checker, rules))
         if (miss := _save_and_compare(model, bundle, rules, folder) if closed else "they left a gap") is None:
             return passes
@@ -107,6 +115,7 @@ def _narrowed(bundle: Bundle) -> ir.Model:
         for value, shape in zip(model.graph.inputs, shapes):
             value.shape = shape
         tidying.simplify(model)
+    note_ranges(model, bundle.signature)
     return model
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
+import importlib.util
 import os
 import re
 from collections.abc import Iterator
@@ -22,6 +22,10 @@ from enginesmith.cuda.runner import PlanRunner, load_plugins, logger_for
 
 ARTIFACT = "model.engine"
 RTX_DEFAULT_CARDS = ["SM86", "SM89", "SM120"]
+
+
+class Refused(EnginesmithError):
+    """The parser or the builder will not take a graph."""
 
 
 def library(target: Target) -> Any:
@@ -103,7 +107,8 @@ def compile_plan(
     if not parser.parse_from_file(str(graph)):
         error = parser.get_error(0) if parser.num_errors else None
         where = f" at node '{error.node_name()}' ({error.node_operator()})" if error else ""
-        raise EnginesmithError(f"TensorRT cannot parse the graph{where}: {logger.why()}")
+        raise Refused(f"TensorRT cannot parse the graph{where}: {logger.why()}")
+    _mend_sampling(trt, network, graph)
     shapes = {tensor.name: tuple(tensor.shape) for tensor in map(network.get_output, range(network.num_outputs))}
     _check_shapes(shapes, signature)
     config = builder.create_builder_config()
@@ -113,8 +118,29 @@ def compile_plan(
         plan = builder.build_serialized_network(network, config)
     print(*logger.warnings, *logger.errors, sep="\n")  # into the log
     if plan is None:
-        raise EnginesmithError(f"TensorRT cannot build the graph: {logger.why()}")
+        raise Refused(f"TensorRT cannot build the graph: {logger.why()}")
     return memoryview(plan), shapes
+
+
+def _mend_sampling(trt: Any, network: Any, graph: Path) -> None:
+    """Parsers before TensorRT 11.2 read GridSample's `linear` and `cubic` as nearest.
+
+    Rewritten graphs name neither. This is for the others, on a host that has ONNX to read them with.
+    """
+    layers = [layer for layer in network if layer.type == trt.LayerType.GRID_SAMPLE]
+    if not layers or importlib.util.find_spec("onnx") is None:
+        return
+    import onnx
+
+    modes, graphs = dict[str, bytes](), [onnx.load(graph, load_external_data=False).graph]
+    for node in (node for body in graphs for node in body.node):
+        graphs += [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+        if node.op_type == "GridSample":
+            modes[node.name] = next((one.s for one in node.attribute if one.name == "mode"), b"")
+    for layer in layers:
+        if (mode := modes.get(layer.name, b"")) in (b"linear", b"cubic"):
+            layer.__class__ = trt.IGridSampleLayer
+            layer.interpolation_mode = getattr(trt.InterpolationMode, mode.decode().upper())
 
 
 def _check_shapes(shapes: dict[str, tuple[int, ...]], signature: Signature) -> None:

@@ -12,8 +12,9 @@ from onnx_ir.passes import common
 
 from enginesmith.compiler.graphs import nodes, tidying
 from enginesmith.compiler.graphs.builder import Builder, Decline
-from enginesmith.compiler.rewrites import element_types, function_bodies, legacy_files
+from enginesmith.compiler.rewrites import element_types, function_bodies, large_integers, legacy_files, sampling
 from enginesmith.compiler.rewrites.rule import Rewrite
+from enginesmith.compiler.support import ranges
 from enginesmith.compiler.support.checker import INVALID, Checker, Gap, forget_traits
 from enginesmith.core import usercode
 from enginesmith.core.errors import ConfigError
@@ -66,7 +67,9 @@ def close_gaps(model: ir.Model, checker: Checker, rules: Sequence[Rewrite] | Non
             continue
         if origin is None and checker.is_plugin(node):
             findings.append(_finding(node, checker, "is provided by a plugin", "plugin"))
-        if (gap := checker.gap(node, model, trial=origin is None)) is None or (origin and not gap.certain):
+        if (gap := checker.gap(node, model, trial=origin is None)) is None or (
+            origin and not (gap.certain or gap.advice)
+        ):
             continue
         finding = origin or _finding(node, checker, gap.reason, "rewritten")
         findings += [] if origin else [finding]
@@ -88,7 +91,12 @@ def close_gaps(model: ir.Model, checker: Checker, rules: Sequence[Rewrite] | Non
         finding.resolution, finding.rewrite = "unresolved" if gap.certain else "unknown", None
         advice = _ADVICE.get(node.op_type, f"Register a rewrite (docs/operators.md) or a plugin. {_BEFORE_IT}")
         if not gap.certain:
-            advice = "The build will tell"
+            advice = gap.advice or "The build will tell"
+        elif ranges.PAST_31 in gap.when or (rules is not None and ranges.LIMITS.keys() & gap.when):
+            reach = ranges.largest(node)
+            advice = f"By the inputs' `range` and `dims` they can reach {reach:,}. Narrow those if you can"
+            wider = ranges.PAST_53 not in gap.when
+            advice += ", or use the onnxruntime backend, which computes in 64 bits" if wider else f". Or: {_BEFORE_IT}"
         elif rules is None:
             advice = "Rewrites are switched off; remove `rewrites: false`"
         finding.advice = f"The rewrite does not apply: {declined}. {advice}" if declined else advice
@@ -102,9 +110,15 @@ def _apply(
     if rules is None:
         return None, [], None
     own = [rule for rule in rules if node.op_type in rule.ops]
-    retype = element_types.for_gap(gap.when)
-    candidates = [legacy_files.mend] if INVALID in gap.when else [*retype, *own, *function_bodies.for_node(node, model)]
-    declined = None
+    if INVALID in gap.when:
+        candidates = [legacy_files.mend]
+    elif ranges.LIMITS.keys() & gap.when:  # the other built-in rules would keep the same integers
+        ours = built_in()
+        candidates = [*(rule for rule in own if rule not in ours), *large_integers.for_gap(node, gap.when)]
+    else:
+        first = [*element_types.for_gap(gap.when), *sampling.for_gap(node, gap.when)]
+        candidates = [*first, *own, *function_bodies.for_node(node, model)]
+    declined, spans = None, {value.name: ranges.span_of(value) for value in node.outputs}
     for rule in candidates:
         try:
             with Builder(model, node).arithmetic() as g:
@@ -117,6 +131,8 @@ def _apply(
                 for index in range(len(new.inputs) if new.graph is None else 0):
                     new.replace_input_with(index, None)
             continue
+        for value in (value for new in g.nodes for value in new.outputs if value.name in spans):
+            value.meta[ranges.SPAN] = spans[value.name]
         return rule.name, [*g.nodes, *g.touched], None
     return None, [], declined
 

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from enginesmith.compiler.graphs import nodes
 from enginesmith.compiler.graphs.builder import LOSSLESS, Builder, Decline
 from enginesmith.compiler.rewrites.rule import Rewrite
+from enginesmith.compiler.support import ranges
 
 _T = ir.DataType
 _CARRIERS = {
@@ -56,6 +57,8 @@ def _retyping(kind: str) -> Any:
     def lower(g: Builder, node: ir.Node) -> Any:
         if node.meta.get(LOSSLESS) or nodes.subgraphs(node):
             raise Decline(f"a {kind} tensor is needed here")
+        if carrier == _T.FLOAT and "int" in kind and (reach := ranges.largest(node)) > 2**24:
+            raise Decline(f"its integers can reach {reach:,}, and float32 is exact only up to 2^24")
         schema = nodes.schema_of(node.op_type, g.opset)
         free = [
             f"tensor({carrier.name.lower()})" in nodes.allowed_types(schema, nodes.formal(schema.inputs, i))

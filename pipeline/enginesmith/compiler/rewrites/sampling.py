@@ -14,9 +14,20 @@ from enginesmith.compiler.graphs import nodes
 from enginesmith.compiler.graphs.builder import Builder, Decline, Size
 from enginesmith.compiler.rewrites.folding import window_settings
 from enginesmith.compiler.rewrites.resizing import cubic
-from enginesmith.compiler.rewrites.rule import rewrite
+from enginesmith.compiler.rewrites.rule import Rewrite, rewrite
+from enginesmith.compiler.support.traits import NAMED_LINEAR
 
 INT64 = ir.DataType.INT64
+
+
+def for_gap(node: ir.Node, when: tuple[str, ...]) -> list[Rewrite]:
+    return [linear_by_default] if node.op_type == "GridSample" and when == (NAMED_LINEAR,) else []
+
+
+@rewrite()
+def linear_by_default(g: Builder, node: ir.Node) -> Any:
+    """Opset 20 renamed the modes. A parser that knows only the old names still knows the default."""
+    return g.GridSample(*node.inputs, **nodes.attributes(node) | {"mode": None})
 
 
 @rewrite("GridSample")

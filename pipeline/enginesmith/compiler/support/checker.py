@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from enginesmith import backends
 from enginesmith.compiler.graphs import nodes
-from enginesmith.compiler.support import matrix
+from enginesmith.compiler.support import matrix, ranges
 from enginesmith.compiler.support.quantisation import breach
 from enginesmith.compiler.support.traits import fault, traits
 from enginesmith.core.targets import Target
@@ -17,6 +17,7 @@ from enginesmith.core.targets import Target
 _VENDOR_DOMAINS = {"com.microsoft": "onnxruntime", "org.openvinotoolkit": "openvino", "trt": "tensorrt"}
 INVALID = "invalid"
 _NOTED = "traits"
+_BUILD_TELLS = "The build and its verification will tell"
 _ONLY_SIZES = {"Constant", "Shape", "Size"}
 
 
@@ -25,6 +26,7 @@ class Gap:
     reason: str
     when: tuple[str, ...] = ()
     certain: bool = True
+    advice: str | None = None
 
 
 def note_traits(model: ir.Model) -> None:
@@ -44,31 +46,44 @@ class Checker:
         installed = backends.version(target.backend)
         self.target, self.plugins = target, plugins
         self.matrix = matrix.load(target.backend, version or installed)
+        # Unless one release is asked for, any may get the graph: `bench` builds it on other hosts.
+        self._misread = matrix.Matrix(target.backend, "", []) if version else matrix.misreadings(target.backend)
         self.label = f"{target.backend} {self.matrix.version}"
         # Classic TensorRT cannot build without a GPU, and another release's library says nothing of this one.
         same = installed is not None and f"{installed}.".startswith(f"{version or installed}.")
         self._trials = trials and same and target.backend != "tensorrt"
-        self._tried: dict[object, Gap | None] = {}
+        self._tried: dict[object, tuple[matrix.Status, str] | None] = {}
 
     def gap(self, node: ir.Node, model: ir.Model, trial: bool = True) -> Gap | None:
         if node.op_type == "Constant" or self.is_plugin(node):
             return None
-        broken, found = node.meta.get(_NOTED) or (fault(node, nodes.opset(model)), traits(node, nodes.opset(model)))
+        op, opset = node.op_type, nodes.opset(model)
+        broken, found = node.meta.get(_NOTED) or (fault(node, opset), traits(node, opset))
         if broken:
             return Gap(f"is not valid ONNX: it {broken}", (INVALID,))
         if self.target.is_tensorrt and (broken := breach(node)):
             return Gap(f"{broken} ({self.target.backend}, documented)")
-        standard = node.domain in ("", "ai.onnx")
-        if standard and (entry := self.matrix.gap(node.op_type, found)):
-            return Gap(f"{entry.reason} ({self.label}, {entry.evidence})", entry.when)
-        if standard and self.matrix.vouches_for(node.op_type, found):
-            return None
-        if self._trials and trial and node.op_type not in _ONLY_SIZES:
-            key = (node.op_identifier(), found, str(nodes.attributes(node)))
-            if key not in self._tried:
-                self._tried[key] = self._try(node, model, found)
-            return self._tried[key]
-        return self._untried(node)
+        doubt = None
+        if node.domain in ("", "ai.onnx"):
+            facts = found | ranges.conditions(node)
+            if entry := self.matrix.gap(op, facts, opset):
+                return Gap(f"{entry.reason} ({self.label}, {entry.evidence})", entry.when)
+            if entry := self._misread.gap(op, facts, opset):
+                reason = f"{entry.reason} ({self.target.backend} before {entry.fixed_in}, {entry.evidence})"
+                return Gap(reason, entry.when, False, f"Build this graph only with {entry.fixed_in} or later")
+            if self.matrix.vouches_for(op, facts, opset):
+                return None
+            # A gap in another version of the operator is no proof, and yet a reason to rewrite.
+            if (entry := self.matrix.gap(op, facts)) and (entry.when or not self.matrix.knows(op, opset)):
+                seen = "{} in opsets {} to {}".format(entry.evidence, *entry.opsets)
+                doubt = Gap(f"{entry.reason} ({self.label}, {seen}, not in {opset})", entry.when, False, _BUILD_TELLS)
+                if entry.status == "wrong results":  # which one trial on made-up values may not show
+                    return doubt
+            if not doubt and self.matrix.vouches_for(op, found, opset):
+                return None
+        if self._trials and trial and op not in _ONLY_SIZES and (verdict := self._try(node, model, found)):
+            return self._gap_of(node, opset, found, *verdict)
+        return doubt or self._untried(node, opset)
 
     def sees_anything(self, model: ir.Model) -> bool:
         return any(self.gap(node, model) or self.is_plugin(node) for node in nodes.walk(model))
@@ -76,26 +91,31 @@ class Checker:
     def is_plugin(self, node: ir.Node) -> bool:
         return node.op_type in self.plugins and not self.matrix.knows(node.op_type)
 
-    def _seen(self, node: ir.Node) -> set[str]:
-        return {t for e in self.matrix.entries if e.op == node.op_type and e.status == "supported" for t in e.when}
+    def _try(self, node: ir.Node, model: ir.Model, found: frozenset[str]) -> tuple[matrix.Status, str] | None:
+        from enginesmith.compiler.support.trial import Inconclusive, try_node
 
-    def _try(self, node: ir.Node, model: ir.Model, found: frozenset[str]) -> Gap | None:
-        from enginesmith.compiler.support.trial import try_node
+        key = (node.op_identifier(), nodes.opset(model), found, str(nodes.attributes(node)))
+        if key not in self._tried:
+            on_cpu = {} if self.target.is_tensorrt else {"device": "cpu"}
+            try:
+                self._tried[key] = try_node(node, model, self.target.model_copy(update={"precision": "fp32", **on_cpu}))
+            except Inconclusive:
+                return None
+        return self._tried[key]
 
-        on_cpu = {} if self.target.is_tensorrt else {"device": "cpu"}
-        verdict = try_node(node, model, self.target.model_copy(update={"precision": "fp32", **on_cpu}))
-        if verdict is None:
-            return self._untried(node)
-        status, note = verdict
+    def _gap_of(self, node: ir.Node, opset: int, found: frozenset[str], status: matrix.Status, note: str) -> Gap | None:
         if status == "supported":
             return None
         what = "is not supported" if status == "unsupported" else "gives wrong results"
-        return Gap(f"{what} ({self.target.backend}, tried here: {note})", tuple(sorted(found - self._seen(node))))
+        seen = {trait for entry in self.matrix.working(node.op_type, opset) for trait in entry.when}
+        return Gap(f"{what} ({self.target.backend}, tried here: {note})", tuple(sorted(found - seen)))
 
-    def _untried(self, node: ir.Node) -> Gap | None:
+    def _untried(self, node: ir.Node, opset: int) -> Gap | None:
         if node.domain in ("", "ai.onnx"):
-            known = self.matrix.knows(node.op_type)
-            return None if known else Gap(f"is not in the matrix of {self.label}", certain=False)
+            if self.matrix.knows(node.op_type, opset):
+                return None
+            version = f" for opset {opset}" if self.matrix.knows(node.op_type) else ""
+            return Gap(f"is not in the matrix of {self.label}{version}", certain=False)
         own = self.target.backend.startswith(_VENDOR_DOMAINS.get(node.domain, "\0"))
         unloaded = bool(getattr(self.target.options, "plugins", None)) and not self.plugins
         return Gap(f"is a custom operator of the domain '{node.domain}'", certain=not (own or unloaded))

@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Literal
 
 from enginesmith import backends
+from enginesmith.compiler.graphs import nodes
+from enginesmith.compiler.support.ranges import PAST_31
 from enginesmith.core.errors import ConfigError
 
 ANY_OP = "*"
@@ -29,6 +31,15 @@ class Entry:
     cases: int = 0
     unexplained: int = 0
     """Cases that failed although others with the same traits passed."""
+    fixed_in: str = ""
+    """For a form that the parser misreads: the first release that reads it rightly."""
+
+    def covers(self, op: str, opset: int | None) -> bool:
+        """An operator's version lasts from its opset until the next that changes it."""
+        if opset is None:
+            return True
+        schema = nodes.schema_of(op, opset)
+        return schema is not None and self.opsets[0] <= opset and schema.since_version <= self.opsets[1]
 
     @property
     def reason(self) -> str:
@@ -43,21 +54,25 @@ class Matrix:
         for entry in entries:
             self._by_op.setdefault(entry.op, []).append(entry)
 
-    def gap(self, op: str, traits: frozenset[str]) -> Entry | None:
-        own = self._by_op.get(op, [])
-        works = {trait for entry in own if entry.status == "supported" for trait in entry.when}
+    def gap(self, op: str, traits: frozenset[str], opset: int | None = None) -> Entry | None:
+        """Here and below, only evidence on the operator's version in `opset` counts; with None, that on any."""
+        works = {trait for entry in self.working(op, opset) for trait in entry.when}
         general = [entry for entry in self._by_op.get(ANY_OP, []) if not works.issuperset(entry.when)]
-        return next((e for e in own + general if e.status != "supported" and traits.issuperset(e.when)), None)
+        gaps = (e for e in self._by_op.get(op, []) + general if e.status != "supported" and traits.issuperset(e.when))
+        # Past 2^31, a rewrite for 2^24 is of no use.
+        return min((e for e in gaps if e.covers(op, opset)), key=lambda e: PAST_31 not in e.when, default=None)
 
-    def knows(self, op: str) -> bool:
-        return any(entry.status == "supported" for entry in self._by_op.get(op, []))
+    def working(self, op: str, opset: int | None = None) -> list[Entry]:
+        return [entry for entry in self._by_op.get(op, []) if entry.status == "supported" and entry.covers(op, opset)]
 
-    def vouches_for(self, op: str, traits: frozenset[str]) -> bool:
-        entries = (entry for entry in self._by_op.get(op, []) if entry.status == "supported")
-        return any(traits.issubset(entry.when) and not entry.unexplained for entry in entries)
+    def knows(self, op: str, opset: int | None = None) -> bool:
+        return bool(self.working(op, opset))
+
+    def vouches_for(self, op: str, traits: frozenset[str], opset: int | None = None) -> bool:
+        return any(traits.issubset(entry.when) and not entry.unexplained for entry in self.working(op, opset))
 
     def write(self) -> None:
-        rows = ",\n".join(json.dumps({k: v for k, v in vars(e).items() if v != 0}) for e in self.entries)
+        rows = ",\n".join(json.dumps({k: v for k, v in vars(e).items() if v not in (0, "")}) for e in self.entries)
         text = f'{{"format": 1, "entries": [\n{rows}\n]}}\n'
         (_folder(self.backend) / f"{self.backend}@{self.version}.json").write_text(text, encoding="utf-8")
 
@@ -85,4 +100,12 @@ def load(backend: str, version: str | None = None) -> Matrix:
     chosen = older[-1] if older else known[0]
     rows = json.loads((_folder(backend) / f"{backend}@{chosen}.json").read_bytes())["entries"]
     entries = [Entry(**row | {"when": tuple(row["when"]), "opsets": tuple(row["opsets"])}) for row in rows]
-    return Matrix(backend, chosen, entries)
+    mended = [entry for entry in entries if entry.fixed_in and wanted and _number(entry.fixed_in) <= wanted]
+    return Matrix(backend, chosen, [entry for entry in entries if entry not in mended])
+
+
+@functools.cache
+def misreadings(backend: str) -> Matrix:
+    """The forms that some release's parser misreads."""
+    entries = [entry for version in versions(backend) for entry in load(backend, version).entries if entry.fixed_in]
+    return Matrix(backend, "", entries)

@@ -25,6 +25,7 @@ _RANKED = {
 _SETTINGS = {"axes", "axis", "depth", "frame_step", "frame_length", "window", "training_mode", "dft_length", "W", "R"}
 _POOLS = {"AveragePool", "LpPool", "MaxPool"}
 TOP_K_LIMIT = 3840
+NAMED_LINEAR = "mode=linear"
 
 
 def traits(node: ir.Node, opset: int) -> frozenset[str]:
@@ -62,6 +63,12 @@ def _of_attributes(node: ir.Node, schema: Any) -> Iterator[str]:
             name in _SWITCHES and value != default.i
         ):
             yield f"{name}={value}"
+        elif (node.op_type, name, value) == (
+            "GridSample",
+            "mode",
+            "linear",
+        ):  # the default, which a parser may not know by name
+            yield NAMED_LINEAR
         elif (name in _WHEN_SET and value) or (name.endswith("window_size") and value != default.i):
             yield f"with {name}"
         elif name == "equation" and value != value.lower():

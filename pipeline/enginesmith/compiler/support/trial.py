@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import tempfile
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from enginesmith.backends.onnxruntime import driver as onnxruntime
 from enginesmith.backends.tensorrt import driver as tensorrt
 from enginesmith.compiler.graphs import files, nodes
 from enginesmith.compiler.support.matrix import Status
-from enginesmith.core.errors import EnginesmithError, brief
+from enginesmith.core.errors import EnginesmithError, WorkerLost, brief
 from enginesmith.core.records import Signature, TensorSpec
 from enginesmith.core.samples import Arrays
 from enginesmith.core.targets import Target
@@ -22,6 +23,16 @@ from enginesmith.jobs import workers
 from enginesmith.measure.parity import largest_error
 
 TOLERANCE = {2: 2e-2, 4: 3e-3, 8: 3e-3}  # by the bytes of a float
+NEEDS_A_CARD = "generateForCurrent"  # where older TensorRT-RTX asks a GPU that is not there
+_HOST_TROUBLE = re.compile(
+    r"bad_alloc|out ?of ?memory|(failed to|cannot|can't|could not) (allocate|open|write|load library)|no space left"
+    rf"|too many open files|temporarily unavailable|pthread_create|iostream error|{NEEDS_A_CARD}",
+    re.IGNORECASE,
+)
+
+
+class Inconclusive(EnginesmithError):
+    """A trial ended for a cause that says nothing of the node: a crash, a full disk, a library that does not load."""
 
 
 def attempt(model: ir.Model, target: Target, inputs: Arrays, expected: Arrays | None) -> tuple[Status, str]:
@@ -42,13 +53,22 @@ def attempt(model: ir.Model, target: Target, inputs: Arrays, expected: Arrays | 
                     got = runner(inputs) if expected else {}
                     wrong = [name for name, want in (expected or {}).items() if not _close(got[name], want)]
             except Exception as error:
+                if not _is_refusal(error):
+                    raise
                 return "unsupported", brief(error, 200)[:200]
         return ("wrong results", f"its output '{wrong[0]}' differs") if wrong else ("supported", "")
 
     try:
         return workers.forked(build_and_run)
-    except EnginesmithError as error:
-        return "unsupported", str(error)
+    except (EnginesmithError, OSError) as error:
+        raise Inconclusive(str(error)) from error
+
+
+def _is_refusal(error: Exception) -> bool:
+    """ONNX Runtime and OpenVINO's front end have error classes of their own; OpenVINO's core names its source file."""
+    vendors = type(error).__module__.startswith(("onnxruntime", "openvino")) or isinstance(error, tensorrt.Refused)
+    from_core = type(error) is RuntimeError and "src/" in str(error)
+    return (vendors or from_core) and not _HOST_TROUBLE.search(str(error))
 
 
 def _hush() -> None:
@@ -104,6 +124,8 @@ def try_node(node: ir.Node, model: ir.Model, target: Target) -> tuple[Status, st
 
     try:
         expected = workers.forked(reference)
+    except (WorkerLost, OSError) as error:
+        raise Inconclusive(str(error)) from error
     except EnginesmithError:
         if any(None in (nodes.sizes(v) or []) or v.dtype.is_integer() for v in present.values()):
             return None  # the made-up sizes or values may be what is wrong
