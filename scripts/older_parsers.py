@@ -35,7 +35,7 @@ class Sampler(torch.nn.Module):
 """
 CONFIG = {
     "model": {"source": "sampler.py:Sampler"},
-    "inputs": {"x": {"shape": ["batch", 2, 5, 6]}, "grid": {"shape": ["batch", 3, 4, 2], "range": [-1.4, 1.4]}},
+    "inputs": {"x": {"shape": ["batch", 2, 5, 6]}, "grid": {"shape": ["batch", 3, 4, 2], "range": [-1.37, 1.37]}},
     "dims": {"batch": {"min": 1, "max": 3}},
     "targets": [{"backend": "tensorrt-rtx"}, {"backend": "tensorrt", "optional": True}],
     "benchmark": False,

@@ -82,6 +82,7 @@ def test_reductions_and_powers_are_exact(body, top, answer):
     [
         ("y = Add(x, one)", (0, 2**40), "", 8, "Add"),
         ("y = Less(x, z)", (-(2**40), 0), "", 8, "Less"),
+        ("y = Sub(x, c)", (2**40, 2**40 + 9), f"int64 c = {{{2**40}}}", 8, "Sub"),
         ("y = Add(x, z)", (0, TOP), "", 8, "Add"),
         ("a = Mul(x, c) y = Mul(a, c)", (1, 9), "int64 c = {1000003}", 8, "Mul"),
         ("y = CumSum(x, zero)", (0, 10**6), "", 5000, "CumSum"),

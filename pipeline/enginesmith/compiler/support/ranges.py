@@ -101,7 +101,8 @@ def largest(node: ir.Node) -> int:
         low, high = (span.low, span.high) if picks else span.ends
         if low <= high:
             reach = max(high, -low - 1)
-            read_low = (wraps or value not in node.outputs) and reach >= 2**31 and _low_bits_suffice(value)
+            cut = wraps or (node.op_type == "Cast" and value is node.inputs[0])
+            read_low = cut and reach >= 2**31 and _low_bits_suffice(value)
             found.append(2**31 - 1 if read_low else reach)
     return int(max(found))
 
