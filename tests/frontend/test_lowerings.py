@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from enginesmith.frontend.export.lowerings import TABLE, fourier, pooling
+from enginesmith.frontend.export.lowerings import TABLE, fourier, pooling, resizing
 from enginesmith.frontend.export.lowerings.splicing import Pair
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -25,6 +25,33 @@ def test_adaptive_pooling(height, width, rows, columns):
     x = normal(2, 2, height, width).round()
     assert_close(pooling.average(x, [rows, columns]), F.adaptive_avg_pool2d(x, (rows, columns)))
     assert_close(pooling.maximum(x, [rows, columns]), F.adaptive_max_pool2d(x, (rows, columns), return_indices=True))
+
+
+@seeded
+@given(st.integers(4, 9), st.integers(1, 4), st.integers(1, 4), st.integers(0, 2), flag)
+def test_averages_with_a_divisor(height, kernel, stride, padding, ceil_mode):
+    x, window = normal(1, 2, height, 7), ([kernel, 2], [stride], [min(padding, kernel // 2), 1], ceil_mode, True, 3)
+    assert_close(TABLE["avg_pool2d"](x, *window), F.avg_pool2d(x, *window))
+
+
+@pytest.mark.parametrize("name", [name for name in resizing.TABLE if "2d" in name])
+@seeded
+@given(size, st.integers(4, 90), st.sampled_from([None, 0.6, 1.01, 1.3, 2.1]), flag)
+def test_interpolation(name, height, width, factor, aligned):
+    x, sizes, factors = normal(1, 2, height + 1, width), None if factor else [7, 46], factor and [factor, 1.3]
+    args = (x, sizes, factors) if "nearest" in name else (x, sizes, aligned, factors)
+    got = TABLE[name](*args)
+    if got is NotImplemented:  # ONNX means the same
+        assert "nearest" not in name and not (factor and (x.shape[2] * factor % 1 or width * 1.3 % 1))
+    else:
+        assert_close(got, getattr(torch.ops.aten, name).vec(*args), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("mode", ["floor", "trunc"])
+@pytest.mark.parametrize("by", [7, -5, torch.tensor([3, -3, 2**33])])
+def test_division_of_large_integers(mode, by):
+    x = (normal(9, 3) * 2**40).long() + 1
+    assert torch.equal(TABLE["rounded_div"](x, by, mode), x.div(by, rounding_mode=mode))
 
 
 @pytest.mark.parametrize("name", ["cumprod", "cummax", "cummin", "logcumsumexp"])

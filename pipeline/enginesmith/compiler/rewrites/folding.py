@@ -1,4 +1,4 @@
-"""Col2Im, PyTorch's fold."""
+"""Col2Im, PyTorch's fold, and the transposed convolutions that it becomes."""
 
 from __future__ import annotations
 
@@ -25,6 +25,24 @@ def window_settings(node: ir.Node, rank: int) -> tuple[list[int], list[int], lis
     )
 
 
+def _spread(weights: np.ndarray, dilations: list[int]) -> np.ndarray:
+    """A kernel with its dilation written out as zeros. TensorRT-RTX has no ConvTranspose with strides and dilations."""
+    spans = [dilation * (width - 1) + 1 for dilation, width in zip(dilations, weights.shape[2:])]
+    spread = np.zeros((*weights.shape[:2], *spans), weights.dtype)
+    spread[tuple(slice(None, None, step) for step in (1, 1, *dilations))] = weights
+    return spread
+
+
+@rewrite("ConvTranspose")
+def spread_the_kernel(g: Builder, node: ir.Node) -> Any:
+    settings, weights = nodes.attributes(node), nodes.constant(node.inputs[1])
+    if weights is None or max(dilations := settings.pop("dilations", [1])) == 1:
+        raise Decline("only constant, dilated kernels are covered")
+    spread = _spread(weights, dilations)
+    settings["kernel_shape"] = list(spread.shape[2:])
+    return g.ConvTranspose(node.inputs[0], g.constant(spread), *node.inputs[2:], **settings)
+
+
 @rewrite("Col2Im")
 def fold_as_transposed_convolution(g: Builder, node: ir.Node) -> Any:
     """A one-hot kernel puts each tap in its place, and overlaps add up."""
@@ -38,9 +56,9 @@ def fold_as_transposed_convolution(g: Builder, node: ir.Node) -> Any:
     counts = [g.divide(sizes[a] + (pads[a] + pads[rank + a] - spans[a]), strides[a]) + 1 for a in range(rank)]
     batch, channels = g.size(columns, 0), g.divide(g.size(columns, 1), taps)
 
-    one_hot = g.constant(np.eye(taps).reshape(taps, 1, *kernel), columns.dtype)
+    one_hot = g.constant(_spread(np.eye(taps).reshape(taps, 1, *kernel), dilations), columns.dtype)
     planes = g.reshape(columns, [g.product([batch, channels]), taps, *counts])
-    canvas = g.ConvTranspose(planes, one_hot, strides=strides, dilations=dilations, kernel_shape=kernel)
+    canvas = g.ConvTranspose(planes, one_hot, strides=strides, kernel_shape=spans)
     if max(strides) > 1:  # the last window may stop up to a stride short of the edge
         canvas = g.Pad(canvas, [0] * (rank + 4) + [stride - 1 for stride in strides])
     for axis in range(rank):

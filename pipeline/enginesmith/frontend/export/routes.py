@@ -27,7 +27,7 @@ from enginesmith.core import usercode
 from enginesmith.core.errors import EnginesmithError
 from enginesmith.core.records import Point, Repair
 from enginesmith.core.samples import generate
-from enginesmith.frontend.export import guards, lowerings, repairs
+from enginesmith.frontend.export import float_sizes, guards, lowerings, repairs
 from enginesmith.frontend.export.finishing import DATA_SIZED
 from enginesmith.frontend.export.probe import Observed
 from enginesmith.frontend.export.repairs.session import Session
@@ -101,6 +101,7 @@ def dynamo(subject: Subject, seen: Observed, point: Point, route: str, opset: in
             traced = Traced(subject, session, route == "padded")
             program = torch.export.export(traced, example, dynamic_shapes=(shapes,), strict=False)
         session.guards.refuse_frozen()
+        rounded = float_sizes.suspects(program, session.guards)
         program = lowerings.apply(program, session.notes)
         model = torch.onnx.export(program, opset_version=opset, optimize=False, verbose=False).model
     session.guards.refuse_frozen()
@@ -109,7 +110,7 @@ def dynamo(subject: Subject, seen: Observed, point: Point, route: str, opset: in
         session.notes.append(
             Repair(name="padded batch", detail=f"every call computes {size} samples and drops the rest")
         )
-    return model, Doubts(session.notes, session.guards.suspects())
+    return model, Doubts(session.notes, session.guards.suspects() + rounded)
 
 
 def legacy(subject: Subject, seen: Observed, point: Point, route: str, opset: int) -> tuple[ir.Model, Doubts]:

@@ -10,22 +10,25 @@ from enginesmith.core import usercode
 from enginesmith.core.records import Repair
 from enginesmith.frontend.export.lowerings import (
     complex_numbers,
+    division,
     fourier,
     indexing,
     linear_algebra,
     ordering,
     pooling,
+    resizing,
     scans,
 )
 from enginesmith.frontend.export.lowerings.splicing import Pair, operator_name, splice
 
 # By ATen's name. A function takes that operator's arguments, and may return NotImplemented to leave a node alone.
 TABLE = {**indexing.TABLE, **linear_algebra.TABLE, **ordering.TABLE, **pooling.TABLE, **scans.TABLE}
+TABLE |= division.TABLE | resizing.TABLE
 
 
 def apply(program: Any, notes: list[Repair]) -> Any:
     is_complex = any(map(_is_complex, program.graph.nodes))
-    in_place = {f"{name}_" for name in TABLE} | {"__ilshift__", "__irshift__"}
+    in_place = {f"{name}_" for name in TABLE} | {"__ilshift__", "__irshift__", "diagonal"}  # which is a view
     nested = len(list(program.graph_module.children())) > 0  # such as the bodies of `with torch.no_grad()`
     if is_complex or any(operator_name(node) in in_place for node in program.graph.nodes) or nested:
         program = program.run_decompositions({})  # writes become values, and nested bodies are inlined

@@ -71,6 +71,16 @@ def masked_scatter(x: Any, mask: Any, source: Any) -> Any:
     return torch.where(mask, torch.cat([source, source.new_zeros(1)]).index_select(0, rank).reshape(x.shape), x)
 
 
+def diagonal(x: Any, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Any:
+    """The exporter masks with an identity matrix, which TensorRT cannot make in a dynamic size."""
+    if isinstance(x.shape[dim1], int) and isinstance(x.shape[dim2], int):
+        return NotImplemented
+    planes = x.movedim((dim1, dim2), (-2, -1))
+    (rows, columns), down, right = planes.shape[-2:], max(-offset, 0), max(offset, 0)
+    at = torch.arange(torch.sym_max(torch.sym_min(rows - down, columns - right), 0))
+    return planes.flatten(-2).index_select(-1, (at + down) * columns + at + right)
+
+
 def histc(x: Any, bins: int = 100, min: float = 0, max: float = 0) -> Any:
     x = x.flatten()
     low, high = (x.min(), x.max()) if min == max else (min, max)
@@ -82,18 +92,18 @@ def _power_of_two(exponent: Any) -> Any:
     if not torch.is_tensor(exponent):
         return 2**exponent
     power = torch.ones_like(exponent)
-    for bit in range(6 if exponent.dtype == torch.int64 else 5):  # in integers: a float power is not exact
+    for bit in range(exponent.dtype.itemsize.bit_length() + 2):  # in integers: a float power is not exact
         power = torch.where(exponent // 2**bit % 2 == 1, power * 2 ** (2**bit), power)
     return power
 
 
 def _shift_left(x: Any, by: Any) -> Any:
-    return NotImplemented if x.dtype == torch.uint8 else x * _power_of_two(by)
+    return x * _power_of_two(by)
 
 
 def _shift_right(x: Any, by: Any) -> Any:
-    """ONNX shifts only unsigned integers."""
-    return NotImplemented if x.dtype == torch.uint8 else x // _power_of_two(by)
+    """ONNX shifts only unsigned integers, and the exporter makes even those signed."""
+    return x // _power_of_two(by)
 
 
 TABLE = {
@@ -101,6 +111,7 @@ TABLE = {
     "index_reduce": index_reduce,
     "index_put": index_put,
     "masked_scatter": masked_scatter,
+    "diagonal": diagonal,
     "histc": histc,
     **dict.fromkeys(("__lshift__", "bitwise_left_shift"), _shift_left),
     **dict.fromkeys(("__rshift__", "bitwise_right_shift"), _shift_right),

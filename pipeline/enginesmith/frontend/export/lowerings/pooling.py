@@ -1,11 +1,13 @@
-"""Adaptive pooling with uneven or dynamic windows, one axis at a time."""
+"""Adaptive pooling with uneven or dynamic windows, one axis at a time, and averages with a divisor of their own."""
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
 import torch
+from torch.nn import functional
 
 from enginesmith.frontend.export.lowerings.splicing import same
 
@@ -45,6 +47,25 @@ def maximum(x: Any, sizes: Any) -> tuple[Any, Any]:
     return x, where
 
 
+def with_divisor(
+    rank: int,
+    x: Any,
+    kernel: Any,
+    stride: Any = (),
+    padding: Any = (0,),
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Any:
+    """The exporter ignores the divisor. With the padding written out, every window has the kernel's size."""
+    if divisor_override is None:
+        return NotImplemented
+    kernel, stride, padding = (list(one) * (rank // len(one)) for one in (kernel, stride or kernel, padding))
+    ends = [(p, min(p + s, k) - 1 if ceil_mode else p) for k, s, p in zip(kernel, stride, padding)]
+    padded = functional.pad(x, [pad for pair in reversed(ends) for pad in pair])
+    return getattr(functional, f"avg_pool{rank}d")(padded, kernel, stride) * (math.prod(kernel) / divisor_override)
+
+
 def _is_even(x: Any, sizes: Any) -> bool:
     pairs = zip(x.shape[-len(sizes) :], sizes)
     return all(isinstance(size, int) and isinstance(count, int) and size % count == 0 for size, count in pairs)
@@ -56,3 +77,4 @@ def _average(x: Any, sizes: Any) -> Any:
 
 TABLE = {f"adaptive_avg_pool{rank}d": _average for rank in (1, 2, 3)} | {"_adaptive_avg_pool2d": _average}
 TABLE |= {f"adaptive_max_pool{rank}d": maximum for rank in (1, 2, 3)}
+TABLE |= {f"avg_pool{rank}d": functools.partial(with_divisor, rank) for rank in (2, 3)}

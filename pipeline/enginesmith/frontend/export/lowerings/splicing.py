@@ -26,7 +26,8 @@ pytree.register_pytree_node(Pair, lambda pair: ([pair.real, pair.imag], None), l
 
 
 def operator_name(node: Any) -> str:
-    return str(getattr(node.target, "__name__", "")).partition(".")[0] if node.op == "call_function" else ""
+    name = str(getattr(node.target, "__name__", "")).partition(".")[0] if node.op == "call_function" else ""
+    return f"rounded_{name}" if node.kwargs.get("rounding_mode") else name
 
 
 def same(a: Any, b: Any) -> bool:

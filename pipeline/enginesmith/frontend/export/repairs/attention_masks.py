@@ -20,7 +20,8 @@ def repair(session: Session) -> None:
         is_flag = attn_mask.dtype == torch.bool
         blind = ~(attn_mask if is_flag else attn_mask > -torch.inf).any(-1, keepdim=True)
         safe = attn_mask | blind if is_flag else attn_mask.masked_fill(blind, 0)
-        return function(query, key, value, safe, *args, **kwargs).masked_fill(blind, 0)
+        # Not the mask's own 0.0: OpenVINO cannot compile a fused attention that reads one constant in two places.
+        return function(query, key, value, safe, *args, **kwargs).masked_fill(blind, -0.0)
 
     encode = transformer.TransformerEncoder.forward
 
