@@ -466,6 +466,7 @@ def matrices(d: Draft) -> str:
 def recurrence(d: Draft) -> str:
     d.ranked(3)
     settings = f"{d.width()}, 3, batch_first={d.flag()}, bidirectional={d.flag()}"
+    d.need(max(d._states[2]["x"].shape[:2]) <= 24)  # PyTorch traces a fixed length step by step, which is slow
     layer = d.member(f"nn.{d.pick('LSTM', 'GRU', 'RNN')}({settings})")
     return f"x = {layer}(x)[0]"
 
