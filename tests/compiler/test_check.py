@@ -181,7 +181,7 @@ def gaps(model, backend, version=None, trials=False):
     return driver.close_gaps(model, Checker(Target(backend=backend), version, trials), driver.built_in())
 
 
-@pytest.mark.parametrize("opset", [20])
+@pytest.mark.parametrize("opset", [20, 22])
 @pytest.mark.parametrize(
     ("backend", "version", "misreads"),
     [
