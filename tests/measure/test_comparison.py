@@ -8,7 +8,7 @@ from enginesmith.core.records import Signature
 from enginesmith.core.samples import Sample
 from enginesmith.measure import parts
 from enginesmith.measure.accuracy import Scores
-from enginesmith.measure.comparison import Comparison, Limits
+from enginesmith.measure.comparison import Comparison, Limits, compared
 
 
 def signature(*shape, names=("y",)):
@@ -23,14 +23,15 @@ def sample(kind, length=1, labels=None, **outputs):
     return Sample({"x": np.zeros((len(outputs["y"]), length))}, outputs, labels, kind)
 
 
-def failure(make, spoil, precision, fixed=True):
+def failure(make, spoil, precision, fixed=True, called=None, dtype=np.float32):
     """`make(rng)` is the reference's output, and `spoil(output, rng)` the engine's."""
     rng = np.random.default_rng(0)
-    seen = [make(rng).astype(np.float32) for _ in range(4)]
+    seen = [make(rng).astype(dtype) for _ in range(4)]
     found = parts.find([(one, np.abs(one) * 2e-7) for one in seen])
-    want = seen[0]
+    found = [part for part in found if fixed or not part.positions]
+    want = seen[0] if called is None else called(seen[0]).astype(dtype)
     shape = want.shape[1:] if fixed else ["length"]
-    comparison = Comparison(Limits(precision, parts={"y": found if fixed else found[:1]}), signature(*shape))
+    comparison = Comparison(Limits(precision, parts={"y": found}), signature(*shape))
     comparison.add({"y": spoil(want.copy(), rng)}, sample("held_out" if precision.calibrated else "random", y=want))
     return comparison.verdict().failure
 
@@ -43,6 +44,20 @@ def masked(fill):
     return lambda rng: rng.normal(size=(4, 40)) + fill * rng.integers(0, 3, (4, 40))
 
 
+def replaced(fill):
+    return lambda rng: np.where(rng.random((4, 40)) < 0.3, fill, rng.normal(size=(4, 40)))
+
+
+def masked_scores(rng):
+    return np.where((np.arange(7) >= 4) & (rng.random((4, 30, 1)) < 0.3), -1e4, boxes_and_scores(rng))
+
+
+def joined(offsets, scales):
+    """Three columns for each part."""
+    offsets, scales = (np.repeat(one, 3) for one in np.broadcast_arrays(offsets, scales))
+    return lambda rng: offsets + scales * rng.normal(size=(20, len(scales)))
+
+
 JOINED = {
     "scores beside boxes": (boxes_and_scores, lambda y: np.arange(7) >= 4),
     "on the first axis": (lambda rng: boxes_and_scores(rng).swapaxes(1, 2), lambda y: np.arange(7)[:, None] >= 4),
@@ -52,6 +67,14 @@ JOINED = {
     "an offset": (lambda rng: 3000 + rng.normal(size=(4, 10)), lambda y: y > 0),
     "a fill of -1e4": (masked(-1e4), lambda y: y > -100),
     "a fill of -1e9": (masked(-1e9), lambda y: y > -100),
+    "the lowest float": (replaced(np.finfo(np.float32).min), lambda y: y > -100),
+    "minus infinity": (replaced(-np.inf), lambda y: y > -100),
+    "masked scores beside boxes": (masked_scores, lambda y: (np.arange(7) >= 4) & (y > -1)),
+    "an offset for each part": (joined([1000, 2000, -700], 1), lambda y: np.arange(9) // 3 == 1),
+    "an offset beside wide values": (joined([1000, 0], [1, 400]), lambda y: np.arange(6) < 3),
+    "several small steps": (joined(0, [90, 9, 1]), lambda y: np.arange(9) >= 6),
+    "a small non-negative part": (lambda rng: np.abs(joined(0, [90, 1])(rng)), lambda y: np.arange(6) >= 3),
+    "stacked": (lambda rng: rng.normal(size=(2, 4, 9)) * [[[1]], [[500]]], lambda y: np.arange(2)[:, None, None] < 1),
 }
 
 
@@ -74,6 +97,63 @@ def test_parts_joined_along_a_dynamic_axis(precision):
     assert not failure(make, lambda y, _: y * (1 + precision.limit / 4), precision, False)
 
 
+@pytest.mark.parametrize("precision", [FP32, FP16, INT8], ids=lambda one: one.name)
+def test_parts_flattened_into_a_dynamic_axis(precision):
+    make, small = JOINED["interleaved"]
+    assert failure(make, lambda y, _: y + small(y) * precision.limit * 2, precision, False)
+    assert not failure(make, lambda y, _: y * (1 + precision.limit / 4), precision, False)
+
+
+@pytest.mark.parametrize("precision", [FP32, FP16, INT8], ids=lambda one: one.name)
+def test_values_far_from_zero_count_from_their_centre(precision):
+    def limit(y):
+        return precision.limit * (y.std() if precision.calibrated else np.abs(y - 200).max())
+
+    assert failure(joined([200], 1), lambda y, _: y + 1.3 * limit(y), precision)
+    assert not failure(joined([200], 1), lambda y, _: y + 0.7 * limit(y), precision)
+
+
+@pytest.mark.parametrize("precision", [FP16, INT8], ids=lambda one: one.name)
+def test_silence_in_the_data_is_no_part(precision):
+    def silenced(y):
+        return y * np.repeat([1, 1e-3, 1], 40)
+
+    spoil = lambda y, rng: y + rng.uniform(-1, 1, y.shape) / 200  # noqa: E731
+    assert not failure(lambda rng: rng.normal(size=(2, 120)), spoil, precision, False, silenced)
+
+
+def test_a_sigmoid_is_exact_only_to_the_last_places_of_one():
+    def make(rng):
+        return boxes_and_scores(rng) * np.where(np.arange(7) < 4, 1, 5e-5)
+
+    assert not failure(make, lambda y, _: y + 1.2e-7, FP32)
+    assert failure(make, lambda y, _: y + 1e-5, FP32)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["scores beside boxes", "an offset", "a fill of -1e4", "one small column"])
+def test_a_half_output_may_round_the_other_way(name):
+    assert not failure(JOINED[name][0], lambda y, _: np.nextafter(y, np.float16(0)), FP32, dtype=np.float16)
+    assert failure(JOINED[name][0], lambda y, _: y + np.float16(9), FP32, dtype=np.float16)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("precision", [FP32, FP16, INT8], ids=lambda one: one.name)
+@pytest.mark.parametrize("shape", [(), (0, 4), (3, 0)], ids=str)
+def test_scalar_and_empty_outputs(shape, precision):
+    want = np.full(shape, 70, np.float32)
+    limits = Limits(precision, parts={"y": parts.find([(want, want * 0), (want + np.ones(shape, "f"), want * 0)])})
+    assert not compared({"y": want}, {"y": want}, limits).misses()
+    assert bool(compared({"y": want * 2}, {"y": want}, limits).misses()) == (shape == ())
+
+
+def test_one_value_that_lies_near_zero_by_chance_raises_no_alarm():
+    comparison = Comparison(Limits(FP16), signature(1))
+    for value in (1.2, -0.7, 0.004, 0.9):
+        comparison.add({"y": np.array([[value + 1e-3]])}, sample("random", y=np.array([[value]])))
+    assert not comparison.misses()
+
+
 def softmax(x):
     return np.exp(x) / np.exp(x).sum(-1, keepdims=True)
 
@@ -82,6 +162,10 @@ WHOLE = {
     "a confident softmax": lambda rng: softmax(rng.normal(size=(4, 6)) + np.array([20, 9, 0, 0, 0, 0])),
     "a logit that lies near zero": lambda rng: rng.normal(size=(4, 5)) / 1e3 + np.array([3, -2, 1, 0.01, 4]),
     "a channel that seldom fires": lambda rng: np.maximum(rng.normal(size=(40, 3)) * [9, 9, 0.1] - [0, 0, 0.2], 0),
+    "a saturated tanh": lambda rng: np.tanh(rng.normal(size=(4, 8)) / 3 - 4),
+    "one nearly constant logit": lambda rng: rng.normal(size=(4, 1)) / 1e4 - 0.37,
+    "large nearly constant logits": lambda rng: rng.normal(size=(4, 10)) / 9 + np.linspace(-90, 120, 10),
+    "an untrained network's logits": lambda rng: rng.normal(size=(4, 8)) * 3 + [9, -40, 70, 310, -120, 25, -66, 400],
     "a decay": lambda rng: rng.normal(size=(4, 80)) * 0.9 ** np.arange(80),
     "zeros that rounding has moved": lambda rng: rng.normal(size=(4, 8)) * np.repeat([1, 0], 4),
 }
@@ -150,3 +234,19 @@ def test_integers_are_equal_in_fp32_and_counted_in_lower_precisions():
         return bool(comparison.misses())
 
     assert [failed(FP32, 1), failed(FP16, 1), failed(FP16, 9), failed(INT8, 9)] == [True, False, True, False]
+
+
+def test_a_fill_in_one_call_hides_no_error_in_another():
+    rng, fill = np.random.default_rng(0), replaced(-1e4)
+    comparison = Comparison(Limits(INT8, parts={"y": parts.find([(fill(rng), np.zeros((4, 40)))])}), signature(40))
+    comparison.add({"y": (want := fill(rng))}, sample("held_out", y=want))
+    comparison.add({"y": 1.4 * (want := rng.normal(size=(4, 40)))}, sample("held_out", y=want))
+    assert comparison.misses()
+
+
+def test_the_long_samples_do_not_dilute_a_short_one():
+    comparison = Comparison(Limits(INT8), signature("length"))
+    for rows, length, error in [(40, 500, 0), (2, 5, 0.3)]:
+        want = np.ones((rows, length))
+        comparison.add({"y": want + error}, sample("held_out", length, y=want))
+    assert "length=5" in comparison.verdict().failure

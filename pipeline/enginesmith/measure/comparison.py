@@ -14,7 +14,7 @@ import numpy as np
 from enginesmith.core.errors import brief
 from enginesmith.core.precisions import FP32, Precision
 from enginesmith.core.records import OutputParity, Parity, Part, Point, Signature, Verdict
-from enginesmith.core.samples import EDGES, Arrays, Sample, describe, point_of, unique
+from enginesmith.core.samples import EDGES, Arrays, Sample, describe, point_of
 from enginesmith.measure import parts
 from enginesmith.measure.accuracy import Scores
 from enginesmith.measure.parity import malformed, untied
@@ -22,6 +22,7 @@ from enginesmith.measure.parity import malformed, untied
 NOISE_CAP = 1e-2  # the furthest that a model's own noise widens the FP32 limit
 NOISE_MARGIN = 4  # a runtime rounds in other places than the probe that measured the noise
 FEWEST_ROWS = 4  # an average over fewer samples is mostly chance
+_FEW_VALUES = 16  # so few may all lie near zero by chance
 _SLACK = 1.5  # over an error that a task metric has passed, where that metric cannot be taken
 _UNSEEN = ("held_out", "evaluation")
 _FROM_DATA = (*_UNSEEN, "resized")
@@ -77,6 +78,7 @@ class _Call(NamedTuple):
 
     difference: float
     scale: float
+    values: int
     rows: int
     kind: str
     point: Point
@@ -130,12 +132,13 @@ class Comparison:
                 if scored and (name, part) not in self._read and self._is_read(sample, name, mask, rows):
                     self._read.add((name, part))
                 if not problem:
-                    figures = self._figures(name, got[name][mask], want[mask], offset, usual, noise)
-                    self._calls[name, part].append(_Call(*figures, rows, sample.kind, point))
+                    ours, theirs = (x.ravel() if mask.all() else x[mask] for x in (got[name], want))
+                    figures = self._figures(name, ours, theirs, offset, usual, noise)
+                    self._calls[name, part].append(_Call(*figures, theirs.size, rows, sample.kind, point))
         if self._scores and scored:
             self._scores.add(got, sample, rows)
         if by_value:
-            self._parity.shapes = unique([*self._parity.shapes, point])
+            self._parity.shapes += [point] if point not in self._parity.shapes else []
             self._parity.samples += rows
 
     def _free_axes(self, name: str) -> list[tuple[int, str]]:
@@ -153,11 +156,8 @@ class Comparison:
         return bool(self._scores and self._precision.metric_may_decide and self._scores.reads(sample, name, mask, rows))
 
     def _views(self, name: str, want: np.ndarray, kind: str) -> Iterator[tuple[str, np.ndarray, float, float, float]]:
-        finite = np.isfinite(want)
-        yield "", finite, 0.0, 0.0, 0.0
         free = [axis for axis, size in self._free_axes(name) if size != self._signature.batch and kind not in EDGES]
-        for part, mask, *scale in parts.views(self._limits.parts.get(name, ()), want, free):
-            yield part, mask & finite, *scale  # type: ignore[misc]
+        return parts.views(self._limits.parts.get(name, ()), want, free)
 
     def _figures(
         self, name: str, got: np.ndarray, want: np.ndarray, offset: float, usual: float, noise: float
@@ -165,22 +165,22 @@ class Comparison:
         if want.dtype.kind != "f":
             self._integers.add(name)
             return int(np.count_nonzero(got != want)), want.size
-        want = want.astype(np.float64)
-        difference, values = np.abs(got - want), np.abs(want - offset)
+        difference, values = np.subtract(got, want, dtype=float), np.subtract(want, offset, dtype=float)
         if self._precision.measure == "relative L2":
             return float(difference @ difference), float(values @ values)
         floor = max(usual, 2 * NOISE_MARGIN * noise / self._limits.of(name))
-        return float(difference.max(initial=0)), float(values.max(initial=floor))
+        return float(np.abs(difference, difference).max(initial=0)), float(np.abs(values, values).max(initial=floor))
 
     def _errors(self, name: str, calls: list[_Call]) -> Iterator[tuple[float, Point | None, str]]:
         """Each generated sample stands alone. Averages are taken over the user's data, and again for each size."""
         counted = name in self._integers
         if self._precision.exact or not (counted or self._precision.measure == "relative L2"):
             # Among many calls, one has all its values near zero by chance.
-            many = [call.scale for call in calls if call.kind in (*_FROM_DATA, "drawn")]
-            typical = statistics.median(many) if many and not counted else 0.0
+            many = [call for call in calls if call.kind in (*_FROM_DATA, "drawn") or 0 < call.values < _FEW_VALUES]
+            typical = statistics.median(call.scale for call in many) if many and not counted else 0.0
             for call in calls:
-                scale = max(call.scale, typical if call.kind in (*_FROM_DATA, "drawn") else 0.0)
+                by_chance = call.kind in (*_FROM_DATA, "drawn") or call.values < _FEW_VALUES
+                scale = max(call.scale, typical * by_chance)
                 yield call.difference / (scale or 1), call.point, _where(call.point, call.kind)
             return
 
@@ -190,20 +190,19 @@ class Comparison:
             return float(share if counted else math.sqrt(share))
 
         unseen = [call for call in calls if call.kind in _UNSEEN]
-        mean = np.sum([call[:2] for call in unseen or calls], 0) / sum(call.rows for call in unseen or calls)
+        mean = np.sum([call[:2] for call in unseen or calls], 0) / (sum(call.values for call in unseen or calls) or 1)
         if unseen:
             yield average(unseen), None, "on unseen data"
-        if drawn := [call for call in calls if call.kind == "drawn"]:
-            yield average(drawn), drawn[0].point, _where(drawn[0].point, "drawn")
         by_size = collections.defaultdict(list)
         for call in calls:
-            if call.kind in _FROM_DATA:
-                by_size[describe(call.point)].append(call)
-            elif call.kind != "drawn":
-                yield average([call]), call.point, _where(call.point, call.kind)
-        for size, group in by_size.items():
-            lacking = max(FEWEST_ROWS - sum(call.rows for call in group), 0)
-            yield average(group, lacking, int(counted)), group[0].point, f"at {size}"
+            by_size[describe(call.point), "" if call.kind in _FROM_DATA else call.kind].append(call)
+        for (size, kind), group in by_size.items():
+            rows, values = sum(call.rows for call in group), sum(call.values for call in group)
+            lacking = max(FEWEST_ROWS - rows, 0) * values / (rows or 1)
+            # One integer may differ by a tie, unless it is all that an engine has shown.
+            spared = int(counted and len(calls) > 1)
+            point = group[0].point
+            yield average(group, lacking, spared), point, _where(point, kind) if kind else f"at {size}"
 
     def _findings(self) -> list[_Finding]:
         found = []

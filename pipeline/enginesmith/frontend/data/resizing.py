@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,9 +13,11 @@ import numpy as np
 from enginesmith.core.records import Point, Signature
 from enginesmith.core.samples import Arrays, Sample, SampleSet, generate, point_of
 from enginesmith.frontend.data.datasets import splits_by_row
+from enginesmith.frontend.export.references import every_size
 from enginesmith.measure.comparison import FEWEST_ROWS, Run
 
 _FEWEST_VALUES, _MOST_ROWS = 32, 16  # a small output needs more samples for a steady average
+_MOST_SWEPT = 1 << 18  # values in and out, over all the further sizes
 
 
 def write(run: Run, signature: Signature, points: list[Point], data: Path, folder: Path) -> None:
@@ -22,16 +26,35 @@ def write(run: Run, signature: Signature, points: list[Point], data: Path, folde
     resized, stretched = (SampleSet(folder / role) for role in ("resized", "stretched"))
     judged, calibrated = ([point_of(signature, one.inputs) for one in saved] for saved in (held, calibration))
     batch = signature.batch if splits_by_row(signature) else None
-    for point in points:
+
+    def judge(point: Point) -> None:
         rows, values, calls = signature.count(point) * judged.count(point), 0, _calls(signature, held, point)
         while rows < FEWEST_ROWS or (0 < values < _FEWEST_VALUES and rows < _MOST_ROWS):
             resized.add(sample := _answered(run, signature, next(calls), point))
             rows, values = rows + signature.count(point), values + min(x.size for x in sample.outputs.values())
+
+    for point in points:
+        judge(point)
         spans = {name: [seen[name] for seen in calibrated] for name in point if name != batch}
         if any(not min(seen) <= point[name] <= max(seen) for name, seen in spans.items()):
             few = point | ({batch: signature.dims[batch].sizes[:2][-1]} if batch else {})
             for inputs in itertools.islice(_calls(signature, calibration, few), FEWEST_ROWS):
                 stretched.add(Sample(_answered(run, signature, inputs, few).inputs, kind="calibration"))
+    for point in _further(signature, points, held):
+        with contextlib.suppress(Exception):  # the model itself refuses this size
+            judge(point)
+
+
+def _further(signature: Signature, points: list[Point], held: SampleSet) -> list[Point]:
+    """Every other value of each size, if they are small and together cost no more than twice the held-out set."""
+    further = [point for point in every_size(signature.dims, combined=False) if point not in points]
+    values = sum(
+        math.ceil(FEWEST_ROWS / signature.count(point)) * math.prod(spec.at(point))
+        for point in further
+        for spec in signature.inputs
+    )
+    inputs, outputs = np.sum([[sum(x.size for x in side.values()) for side in (s.inputs, s.outputs)] for s in held], 0)
+    return further if values <= 2 * inputs and values * (1 + outputs / inputs) <= _MOST_SWEPT else []
 
 
 def _answered(run: Run, signature: Signature, inputs: Arrays, point: Point) -> Sample:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +28,7 @@ from enginesmith.core.samples import (
     shape_points,
     unique,
 )
+from enginesmith.core.targets import Dim
 from enginesmith.measure import parts
 from enginesmith.measure.comparison import NOISE_MARGIN, Limits, Run, compared, noise_notes, steadiness
 from enginesmith.measure.parity import has_non_finite, largest_error, untied
@@ -38,6 +39,7 @@ _FEWEST_VALUES = 8  # at each position of an output, to tell its parts
 _MOST_KEPT = 1 << 22  # values of one output, to tell its parts
 # Integer arithmetic can be wrong for one value in a thousand, so such inputs get this many values, work allowing.
 _INTEGERS, _MOST_CALLS, _MOST_WORK = 20_000, 1000, 2e10
+_MOST_SIZES, _MOST_SWEPT = 64, 1 << 20  # further points, and their values in and out
 
 
 class References:
@@ -62,6 +64,7 @@ class References:
         self.add(points)
         self._add_edges()
         self._add_drawn(weights)
+        self._add_sizes(weights)
         self.parts = {name: parts.find(pairs) for name, pairs in self._seen.items()}
         self._review()
 
@@ -115,19 +118,39 @@ class References:
             calls = max(calls, min(_INTEGERS // fewest, _MOST_CALLS, int(_MOST_WORK // work)))
         alike, stored = collections.defaultdict(list), 0
         for _ in range(calls):
-            try:
-                sample, shaken = self._draw(point, "random")
-            except Exception:  # as with an edge, the model itself refuses this input
-                continue
-            if steadiness(_worst(sample, shaken)) >= min([NOISE_MARGIN, *map(steadiness, self.noise.values())]):
-                self._note(sample, shaken)
+            if sample := self._steady(point):
                 alike[tuple(x.shape for x in sample.outputs.values())].append(sample)
-            if (stored := stored + sum(x.size for x in sample.outputs.values())) > _MOST_KEPT:
+                stored += sum(x.size for x in sample.outputs.values())
+            if stored > _MOST_KEPT:
                 break
         for group in itertools.islice(alike.values(), _FEWEST_VALUES):
-            sides = ([one.inputs for one in group], [one.outputs for one in group])
-            inputs, outputs = ({name: np.stack([one[name] for one in side]) for name in side[0]} for side in sides)
-            self.drawn.add(Sample(inputs, outputs, kind="drawn"))
+            self.drawn.add(_stacked(group))
+
+    def _add_sizes(self, weights: int) -> None:
+        """A call at each further size, for as long as that is cheap: a runtime picks its kernels by size."""
+        work = stored = 0
+        for point in (point for point in every_size(self.signature.dims) if point not in self._points):
+            values = sum(math.prod(spec.at(point)) for spec in self.signature.inputs)
+            work, stored = work + values * max(weights, 1000), stored + values
+            if work > _MOST_WORK or stored > _MOST_SWEPT:
+                return
+            if sample := self._steady(point):
+                if (stored := stored + sum(x.size for x in sample.outputs.values())) > _MOST_SWEPT:
+                    return
+                self.drawn.add(_stacked([sample]))
+
+    def _steady(self, point: Point) -> Sample | None:
+        """A random sample, unless the model itself refuses the input or rounding decides the answer."""
+        try:
+            sample, shaken = self._draw(point, "random")
+        except Exception:
+            return None
+        if {name: array.ndim for name, array in sample.outputs.items()} != self._ranks:
+            return None
+        if steadiness(_worst(sample, shaken)) < min([NOISE_MARGIN, *map(steadiness, self.noise.values())]):
+            return None
+        self._note(sample, shaken)
+        return sample
 
     def _review(self) -> None:
         """Refuse samples that prove nothing, and warn of those that prove little."""
@@ -202,6 +225,21 @@ def points_to_save(signature: Signature, config: Config) -> list[Point]:
     """The model's own points, and those of each target that narrows them."""
     ranges = [signature.dims, *(signature.dims | target.dims for target in config.targets if target.dims)]
     return unique([point for dims in ranges for point in shape_points(dims)])
+
+
+def every_size(dims: Mapping[str, Dim], combined: bool = True) -> list[Point]:
+    """Each value of each size, or a fixed choice where there are many. Then all combinations, where those are few."""
+    rng, ranges = np.random.default_rng(0), [dim.sizes for dim in dims.values()]
+    count = min(max(map(len, ranges), default=0), _MOST_SIZES)
+    chosen = [[one[at] for at in np.resize(rng.choice(len(one), min(len(one), count), False), count)] for one in ranges]
+    rest = itertools.product(*ranges) if combined and math.prod(map(len, ranges)) <= _MOST_SIZES else ()
+    return unique([dict(zip(dims, sizes)) for sizes in (*zip(*chosen), *rest)])
+
+
+def _stacked(group: list[Sample]) -> Sample:
+    sides = ([one.inputs for one in group], [one.outputs for one in group])
+    inputs, outputs = ({name: np.stack([one[name] for one in side]) for name in side[0]} for side in sides)
+    return Sample(inputs, outputs, kind="drawn")
 
 
 def _noise(sample: Sample, shaken: Arrays) -> dict[str, float]:
