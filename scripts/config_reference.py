@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from enginesmith.backends import BUILT_IN
 from enginesmith.config.schema import Config
 from enginesmith.core.fields import Section
-from enginesmith.core.targets import OPTIONS
 from enginesmith.nightly.plan import Plan
 
 DOCS = Path(__file__).parent.parent / "docs"
@@ -33,11 +33,15 @@ def _section_in(annotation: Any) -> type[Section] | None:
     return next(filter(None, map(_section_in, typing.get_args(annotation))), None)
 
 
+def _shown(value: Any) -> str:
+    return "1/255" if value == 1 / 255 else json.dumps(value).strip('"')
+
+
 def rows(section: type[Section], prefix: str, seen: dict[type[Section], str]) -> Iterator[str]:
     for name, field in section.model_fields.items():
         inner = _section_in(field.annotation)
         shown = type(field.default) in (bool, int, float, str) and "default" not in (field.description or "")
-        default = f"`{json.dumps(field.default):.10}`".replace('"', "") if shown and field.default != "" else ""
+        default = f"`{_shown(field.default)}`" if shown and field.default != "" else ""
         same = f" The keys are those of `{seen[inner]}`." if inner in seen else ""
         if field.description or same:
             yield f"| `{prefix}{name}` | {default} | {field.description or ''}{same} |"
@@ -49,7 +53,7 @@ def rows(section: type[Section], prefix: str, seen: dict[type[Section], str]) ->
 
 def reference() -> str:
     tables: dict[str, type[Section]] = {"A model's config": Config}
-    tables |= {f"Options of {backend}": options for backend, options in OPTIONS.items()} | {"A nightly plan": Plan}
+    tables |= {f"Options of {name}": backend.options for name, backend in BUILT_IN.items()} | {"A nightly plan": Plan}
     parts = (
         f"\n## {title}\n\n| key | default | meaning |\n|---|---|---|\n" + "\n".join(rows(section, "", {})) + "\n"
         for title, section in tables.items()

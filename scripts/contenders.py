@@ -24,8 +24,9 @@ from enginesmith.core.records import TargetReport
 from enginesmith.core.samples import Arrays, corner, generate
 from enginesmith.frontend.sources.subject import Subject
 from enginesmith.jobs.run import started
-from enginesmith.measure.bundle import Bundle
 from enginesmith.stages import deploy
+from enginesmith.stages.data import Data
+from enginesmith.stages.model import Export
 
 MODELS: dict[str, dict[str, Any]] = {
     "volo": {"source": "timm:volo_d1_224", "pretrained": False},
@@ -55,8 +56,8 @@ class Contenders:
         keys = {"name": name, "model": MODELS[name], "data": self._data(images.absolute()), "targets": targets}
         self.config = Document(name, Path.cwd(), keys | {"benchmark": False}).validate(Config)
         with started(LiveProgress(), name) as run:
-            (work_in_hand := deploy.Deploy(run, self.config, self.config.targets)).prepare()
-        self.bundle: Bundle = work_in_hand.bundle
+            data = Data(run, self.config, run.do(Export.of(self.config), "export"))
+            self.bundle = data.whole(self.config.targets[0], sets := data.sets(), data.summary(sets))
         self._subject: Subject | None = None
 
     def _data(self, images: Path) -> dict[str, Any]:
@@ -87,7 +88,7 @@ class Contenders:
         return {name: np.ones_like(array) if "mask" in name else array for name, array in inputs.items()}
 
     def calibration(self) -> Iterator[Arrays]:
-        step = max(self.bundle.batches("calibration") // CALIBRATION_BATCHES, 1)
+        step = max(len(self.bundle.paths("calibration")) // CALIBRATION_BATCHES, 1)
         samples = itertools.islice(self.bundle.data("calibration"), 0, step * CALIBRATION_BATCHES, step)
         return (sample.inputs for sample in samples)
 

@@ -17,13 +17,13 @@ import gc
 import io
 import json
 import os
-import pkgutil
 import re
 import runpy
 import shutil
 import signal
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -43,9 +43,9 @@ from enginesmith.compiler.rewrites import driver
 from enginesmith.compiler.rewrites.rule import Rewrite
 from enginesmith.compiler.support.checker import Checker
 from enginesmith.config.reading import read_config
+from enginesmith.config.targets import Target
 from enginesmith.core.errors import EnginesmithError, WorkerLost, brief
 from enginesmith.core.records import Report
-from enginesmith.core.targets import Target
 from enginesmith.frontend.export import routes
 from enginesmith.jobs import workers
 from enginesmith.stages.deploy import deploy
@@ -65,23 +65,29 @@ VERDICTS = {
 TOLERANCE = 1e-3  # of an output's largest value
 PATIENCE = 300  # seconds for one model
 Arrays = dict[str, np.ndarray]
+_ONE_AT_A_TIME = threading.Lock()
 
 
 class InProcess(workers.Pool):
-    """Runs the product's own jobs right here, where the exporter and the runtimes are warm."""
+    """Runs the product's own jobs right here, one at a time, where the exporter and the runtimes are warm."""
 
-    def call(self, job: workers.Job, *_: Any) -> Any:
+    def server(self, *_: Any) -> Any:
+        return self
+
+    def offshoot(self, call: workers.Call) -> Any:
+        return contextlib.nullcontext(self)
+
+    def call(self, call: workers.Call) -> Any:
         def direct(function: Callable[[], Any]) -> Any:
             try:
                 return function()
             except Exception as error:
                 raise error if isinstance(error, EnginesmithError) else EnginesmithError(brief(error)) from None
 
-        tracked = job.function.endswith(":tracked")  # its hooks could never be taken out again
-        name, *args = job.args if tracked else (job.function, *job.args)
-        with mock.patch.object(workers, "forked", direct):
-            result = direct(lambda: pkgutil.resolve_name(name)(*args))
-        return (result, None) if tracked else result
+        run, folder, _ = call.function.args  # type: ignore[attr-defined]  # untracked: its hooks could never be taken out
+        later = mock.patch.object(workers, "meanwhile", lambda one: contextlib.nullcontext(lambda: direct(one)))
+        with _ONE_AT_A_TIME, later:
+            return direct(lambda: run(folder)), None
 
 
 def difference(got: np.ndarray, want: np.ndarray, tolerance: float = TOLERANCE) -> str | None:

@@ -16,14 +16,14 @@ from contenders import Contenders, arguments
 from enginesmith import backends
 from enginesmith.compiler.graphs import files
 from enginesmith.compiler.precision import simulation
-from enginesmith.core.targets import Target
 from enginesmith.measure import racing
 
 COLUMNS = ("model", "engine", "top-1", "agrees", "error", "INT8 share", "over FP32", "seconds")
 
 
 def opened(backend: str, path: Path) -> Any:
-    return backends.backend(backend).open_artifact(path, Target.model_validate({"backend": backend}))
+    setup = backends.named(backend).setup()
+    return backends.driver(setup).open_artifact(path, setup)
 
 
 def scores(one: Contenders, run: Any) -> list[str]:

@@ -25,7 +25,7 @@ from enginesmith.compiler.support.checker import Checker
 from enginesmith.compiler.support.matrix import ANY_OP, Entry, Matrix, Status
 from enginesmith.compiler.support.ranges import LIMITS
 from enginesmith.compiler.support.trial import NEEDS_A_CARD, Inconclusive, attempt
-from enginesmith.core.targets import Target
+from enginesmith.config.targets import Target
 from enginesmith.jobs import workers
 from integer_cases import large_integers
 from operator_cases import Case, other_versions, probes, retyped, standard_cases
@@ -227,9 +227,9 @@ def main() -> None:
     cases += other_versions(list(cases))
     gc.freeze()  # each trial's fork collects garbage first
     for backend in args.backends:
-        if (full := backends.version(backend)) is None:
+        if (full := backends.named(backend).version()) is None:
             raise SystemExit(f"{backend} is not installed")
-        runs = not Target.model_validate({"backend": backend}).is_tensorrt
+        runs = "cpu" in backends.named(backend).devices
         large = list(large_integers()) if runs else []
         outcomes = measure(backend, [*cases, *(case for _, case in large)], args.work / f"{backend}-{full}.jsonl")
         built = [] if runs else [case for case in cases if outcomes[case.name] == "supported"]

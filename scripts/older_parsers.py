@@ -22,6 +22,7 @@ import onnx_ir as ir
 import parser_readings
 from enginesmith.backends.tensorrt import driver as tensorrt
 from enginesmith.compiler.graphs import files, nodes
+from enginesmith.config.targets import Target
 from enginesmith.core.records import Report
 from enginesmith.core.storage import GRAPH
 
@@ -53,7 +54,7 @@ def misread(trt: Any, layers: list[Any], graph: Path) -> list[str]:
 def inspect(out: Path) -> bool:
     """With the release that this process imports."""
     report = Report.read(out / "report.json")
-    target = report.targets[0].target()
+    target = Target.of(report.targets[0])
     trt, exported, faults = tensorrt.library(target), out / "bundle" / GRAPH, 0
     for graph in (exported, *(out / str(one.graph) for one in report.targets)):
         layers, _alive = parser_readings.parsed(trt, graph.read_bytes())
@@ -76,7 +77,7 @@ def built(trt: Any, graph: Path, report: Report) -> list[str]:
 
     trt.Builder.build_serialized_network = watched
     try:
-        tensorrt.compile_plan(trt, graph, report.targets[0].target(), report.signature)
+        tensorrt.compile_plan(trt, graph, Target.of(report.targets[0]), report.signature)
     finally:
         trt.Builder.build_serialized_network = build
     return found[0]

@@ -15,8 +15,8 @@ from enginesmith.backends.onnxruntime import driver as onnxruntime
 from enginesmith.compiler.graphs import files, nodes, tidying
 from enginesmith.compiler.support.traits import traits
 from enginesmith.compiler.support.trial import attempt
+from enginesmith.config.targets import Target
 from enginesmith.core.samples import Arrays
-from enginesmith.core.targets import Target
 from enginesmith.jobs import workers
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator

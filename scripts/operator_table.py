@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from enginesmith.backends import MODULES
+from enginesmith.backends import BUILT_IN
 from enginesmith.compiler.support import matrix
 
 PAGE = Path(__file__).parent.parent / "docs/operator-matrix.md"
@@ -36,7 +36,7 @@ def cell(table: matrix.Matrix, op: str) -> str:
 
 
 def render() -> str:
-    tables = [matrix.load(backend, version) for backend in MODULES for version in matrix.versions(backend)]
+    tables = [matrix.load(backend, version) for backend in BUILT_IN for version in matrix.versions(backend)]
     rows = [
         ["operator", *(f"{t.backend} {t.version} ({t.entries[0].evidence})" for t in tables)],
         ["---"] * (len(tables) + 1),

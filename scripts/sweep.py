@@ -110,7 +110,7 @@ def recheck(config: Config, out: Path) -> dict[str, float]:
 
 def matrix_misses(out: Path, found: list[Any]) -> list[str]:
     """Gaps that the deploy met, with trials on, and that the matrix alone does not name."""
-    from enginesmith.core.targets import Target
+    from enginesmith.config.targets import Target
     from enginesmith.stages import lowering
 
     subjects = [(Target.model_validate({"backend": backend}), None) for backend in BACKENDS]

@@ -71,7 +71,9 @@ class Project:
         from enginesmith.stages.deploy import deploy
 
         progress, self.steps = Progress(), {}
-        progress.finish = lambda step, seconds, note, failed: self.steps.update({step: note})
+        progress.finish = lambda step, seconds, note, failed: self.steps.update(
+            {step: self.steps.get(step, note) if note == "cached" else note}
+        )
         self.result = deploy(read_config(self.config(*args, **keys)), self.out, only, (), force, progress, self.pool)
         return self.result.report
 

@@ -18,7 +18,7 @@ from enginesmith.compiler.graphs import files, tidying
 from enginesmith.compiler.rewrites import driver
 from enginesmith.compiler.support import matrix
 from enginesmith.compiler.support.checker import Checker
-from enginesmith.core.targets import Target
+from enginesmith.config.targets import Target
 from enginesmith.jobs import workers
 from enginesmith.stages import lowering
 from measure_operators import entries_for

@@ -9,8 +9,9 @@ from enginesmith.compiler.graphs import files, tidying
 from enginesmith.compiler.rewrites import driver
 from enginesmith.compiler.support import ranges
 from enginesmith.compiler.support.checker import Checker
+from enginesmith.config.targets import Target
 from enginesmith.core.records import Signature, TensorSpec
-from enginesmith.core.targets import Dim, Target
+from enginesmith.core.targets import Dim
 
 TOP, END = 2**31 - 1, 2**63 - 1
 

@@ -3,12 +3,15 @@
 import numpy as np
 import onnx_ir as ir
 import pytest
+from enginesmith import backends
+from enginesmith.backends import openvino
 from enginesmith.compiler.graphs import nodes, tidying
 from enginesmith.compiler.precision import calibration, equalising, qdq, weights
 from enginesmith.core import host
-from enginesmith.core.targets import Target
 
 from tests.compiler.test_rewrites import run
+
+STATIONARY = openvino.grids("gpu")
 
 
 def statistics(batches, axis=-1):
@@ -18,7 +21,7 @@ def statistics(batches, axis=-1):
     return found
 
 
-def quantise(model, seen, chosen, form=qdq.FORMS["openvino"], scores=False):
+def quantise(model, seen, chosen, form=STATIONARY, scores=False):
     """Changes `model`, and gives its scales and its zero points, by the tensor that they round."""
     qdq.Quantiser(model, seen, qdq.Recipe("min-max", scores=scores), form, {}).apply(chosen)
     pairs = [node for node in model.graph if node.op_type == "QuantizeLinear"]
@@ -64,7 +67,7 @@ def test_equalising_is_exact_and_only_crosses_what_a_factor_can(activation, chan
     x = {"x": rng.normal(size=(4, 2, 3, 3)).astype(np.float32)}
     (before,) = run(model.clone(), x)
     seen = {name: statistics(rng.uniform(0, 1, (8, 50, 2)) * [100, 1]) for name in ("q", "s")}
-    after = equalising.apply(model, seen, qdq.FORMS["tensorrt"])
+    after = equalising.apply(model, seen, backends.TENSORRT.forms["cuda", "int8"].grids)
     np.testing.assert_allclose(run(model, x)[0], before, rtol=1e-4, atol=1e-5)
     assert ("q~scaled" in after) == changes
     if changes:
@@ -97,7 +100,7 @@ def test_openvino_drops_the_zero_point_of_centred_rows_only_without_vnni(monkeyp
     x = {"x": np.random.default_rng(0).uniform(-2, 3, (200, 2)).astype(np.float32)}
     (exact,) = run(model.clone(), x)
     seen = {"x": statistics([x["x"]]), "lopsided": statistics([np.array([[-0.17, -0.17], [12, 8]])])}
-    form = qdq.form_for(Target.model_validate({"backend": "openvino"}))
+    form = openvino.grids("cpu")
     _, zeros = quantise(model, seen, {"first", "second"}, form)
     assert {name: zero.dtype for name, zero in zeros.items()} == {"x": centred_type, "lopsided": np.uint8}
     assert np.linalg.norm(run(model, x)[0] - exact) < 0.03 * np.linalg.norm(exact)

@@ -11,7 +11,7 @@ from enginesmith.compiler.graphs import files, nodes, tidying
 from enginesmith.compiler.graphs.builder import Builder, Decline
 from enginesmith.compiler.rewrites import driver
 from enginesmith.compiler.support.checker import Checker
-from enginesmith.core.targets import Target
+from enginesmith.config.targets import Target
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import helper, numpy_helper

@@ -9,9 +9,9 @@ import pytest
 from enginesmith.compiler import speed
 from enginesmith.compiler.graphs import tidying
 from enginesmith.compiler.speed import index_maps
+from enginesmith.config.targets import Target
 from enginesmith.core import host
 from enginesmith.core.records import Signature, Trial, Tuning
-from enginesmith.core.targets import Target
 from enginesmith.jobs.run import Run
 from enginesmith.measure import racing
 from enginesmith.runtime.engine import read_report
@@ -134,10 +134,12 @@ def test_tuning_keeps_the_winners_for_load_on_this_processor(project, monkeypatc
 
     def scripted(run, job, *args, **options):
         """The real race runs, and its verdict is replaced: the first challenger wins."""
-        result = call(run, job, *args, **options)
-        if "challenge" not in job:
-            return result
-        return Tuning(trials=[Trial(change=one.change, gain=2, won=not at) for at, one in enumerate(result.trials)])
+        result, reads = call(run, job, *args, **options)
+        if not isinstance(job, tuning.Challenge):
+            return result, reads
+        return Tuning(
+            trials=[Trial(change=one.change, gain=2, won=not at) for at, one in enumerate(result.trials)]
+        ), None
 
     monkeypatch.setattr(Run, "call", scripted)
     project.model(TRANSFORMER)
@@ -150,7 +152,7 @@ def test_tuning_keeps_the_winners_for_load_on_this_processor(project, monkeypatc
     project.deploy(targets=targets, tune=0.01, **TOKENS)
     assert not project.rebuilt()
     monkeypatch.setattr(host, "cpu", lambda: {"name": "another"})
-    assert tuned.target().options.threads is None
+    assert Target.of(tuned).options.threads is None
 
 
 def test_tuning_leaves_what_the_config_sets_and_ignores_a_gain_within_the_noise(monkeypatch, tmp_path):
@@ -162,7 +164,7 @@ def test_tuning_leaves_what_the_config_sets_and_ignores_a_gain_within_the_noise(
     times = np.array([[1, 0.9, [0.5, 0.5, 1.2][turn % 3]] for turn in range(12)])
     monkeypatch.setattr(racing, "race", lambda *_, **__: times)
     field = [(name, path, Target(backend="onnxruntime")) for name in ("default", "steady", "erratic")]
-    assert [trial.won for trial in racing.challenge(field, signature, tmp_path / "none", 0, False).trials] == [
+    assert [trial.won for trial in racing.challenge(field, signature, (), 0, False).trials] == [
         True,
         False,
     ]

@@ -15,10 +15,10 @@ import tensorrt_rtx
 from enginesmith import cuda
 from enginesmith.backends.tensorrt import driver as tensorrt
 from enginesmith.config.schema import Benchmark
+from enginesmith.config.targets import Target
 from enginesmith.core import host
 from enginesmith.core.records import Signature, TensorSpec
 from enginesmith.core.samples import Sample
-from enginesmith.core.targets import Target
 from enginesmith.cuda import CudaError, bindings_device, clocks
 from enginesmith.cuda.runner import PlanRunner
 from enginesmith.measure import timing

@@ -10,11 +10,14 @@ import torch
 from enginesmith.config.reading import read_config
 from enginesmith.config.schema import DataSet, Preprocess
 from enginesmith.core.errors import EnginesmithError
-from enginesmith.core.records import Exported, Signature, TensorSpec
-from enginesmith.frontend.data import datasets, gates, images, job, labels
+from enginesmith.core.records import Signature, TensorSpec
+from enginesmith.frontend.data import datasets, images, job, labels
+from enginesmith.frontend.data.writer import Writer
 from enginesmith.frontend.export.from_onnx import OnnxSubject
 from PIL import Image
 from torchvision import transforms
+
+from tests.stages.test_output_folder import save_scaler
 
 KEYS = ["a.jpg", "cats/B.PNG"]
 
@@ -294,8 +297,8 @@ def prepare(project):
         data = {role: dataset if "factory" in dataset else {"npz": "set"} | dataset}
         config = read_config(project.config(model={"source": "net.onnx"}, inputs=None, data=data))
         subject = OnnxSubject(config)
-        exported = Exported(signature=subject.signature, route="onnx", weights_hash=subject.weights_hash())
-        return job.prepare(config, exported, project.folder / "prepared")
+        writer = Writer(subject, subject.signature, project.folder / "prepared", config.data.preprocess, False)
+        return job.prepare(writer, role, getattr(config.data, role), {}, 0)
 
     return run
 
@@ -339,7 +342,7 @@ def test_calibration_data_that_hardly_varies_is_warned_of(prepare, x, fault):
 
 
 def test_accuracy_settings_without_an_evaluation_set_are_warned_of(project):
-    project.model("Model = nn.ReLU")
-    assert gates.unapplied(read_config(project.config())) == []
-    (warning,) = gates.unapplied(read_config(project.config(accuracy={"max_drop": 0.01})))
+    keys = save_scaler(project, 2.0)
+    assert project.deploy(**keys).warnings == []
+    (warning,) = project.deploy(accuracy={"max_drop": 0.01}, **keys).warnings
     assert warning.startswith("accuracy.max_drop could not be applied")

@@ -17,7 +17,7 @@ CPU = {"name": "cpu", "backend": "onnxruntime"}
 
 @pytest.fixture
 def tonight(project, monkeypatch):
-    monkeypatch.setattr(gates, "race_here", lambda _, folders, *__: np.ones((12, len(folders) + 1)))
+    monkeypatch.setattr(gates, "race", lambda _, folders, *__: np.ones((12, len(folders) + 1)))
     save_scaler(project, 2.0)
 
     def run(limits=(), target=(), **keys):

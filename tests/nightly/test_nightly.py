@@ -40,10 +40,10 @@ def nights(project, monkeypatch):
     call, noise = Run.call, []
 
     def scripted(run, job, *args, **options):
-        if "racing" not in job:
+        if not isinstance(job, gates.Race):
             return call(run, job, *args, **options)
-        times = [factor_of(artifact.parents[1]) for artifact, *_ in args[0]]
-        return np.array([[times[0] * (noise.pop() if noise else 1), *times[1:], 1.0]] * 12)
+        times = [factor_of(engine.folder.parent) for engine, *_ in job.field]
+        return np.array([[times[0] * (noise.pop() if noise else 1), *times[1:], 1.0]] * 12), None
 
     def run(speed, disturbed=(), **options):
         noise[:] = disturbed
@@ -158,7 +158,7 @@ def test_tritons_own_schema_parses_the_config():
         outputs=[specs[1] | {"name": "y", "dtype": "bool"}],
         dims={"batch": {"min": 1, "max": 4}, "n": {"min": 1, "max": 9}},
     )
-    for backend in serving.SERVERS["triton"]:
+    for backend in (name for name, one in backends.BUILT_IN.items() if "triton" in one.servers):
         record = TargetReport(name="t", backend=backend, precision="fp32", device="cpu", status="verified")
         config = text_format.Parse(serving.triton_config("net", record, signature), schema())
         assert [(port.name, list(port.dims)) for port in config.input] == [(specs[0]["name"], [1]), ("x", [-1, 3])]
@@ -178,7 +178,7 @@ def test_the_example_workflow_passes_actionlint():
 
 def test_a_runtime_upgrade_that_slows_both_engines_shows(project, nights, monkeypatch):
     nights(1.0)
-    monkeypatch.setattr(backends, "version", lambda _: "99.0")
-    monkeypatch.setattr(gates, "race_here", lambda *_: np.array([[1.5, 1.5, 1.0]] * 12))
+    monkeypatch.setattr(backends.Backend, "version", lambda _: "99.0")
+    monkeypatch.setattr(gates, "race", lambda *_: np.array([[1.5, 1.5, 1.0]] * 12))
     result = nights(1.0)["config"]
     assert "50% slower by the yardstick" in result.reason and "to 99.0" in result.reason

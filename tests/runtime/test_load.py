@@ -68,7 +68,7 @@ def test_another_kind_of_device_a_missing_card_and_a_missing_runtime(on_card, mo
     monkeypatch.setattr(cuda, "find_card", lambda _: "needs an NVIDIA GPU")
     with pytest.raises(EnginesmithError, match="needs an NVIDIA GPU"):
         enginesmith.load(on_card.path, RTX)
-    monkeypatch.setattr(backends, "version", lambda name: None if name == "openvino" else "1")
+    monkeypatch.setattr(backends.Backend, "version", lambda one: None if one.name == "openvino" else "1")
     with pytest.raises(EnginesmithError, match="needs the openvino package: pip install"):
         enginesmith.load(on_card.path, "openvino-fp32")
 
@@ -106,7 +106,7 @@ def test_a_target_of_a_later_release_is_passed_over(folder, fields, named):
 def test_tf32_reaches_onnx_runtimes_cuda_provider(on_card, monkeypatch, options, flag):
     import onnxruntime
 
-    monkeypatch.setattr(backends, "installed", lambda _: {"onnxruntime-gpu": onnxruntime.__version__})
+    monkeypatch.setattr(backends.Backend, "installed", lambda _: {"onnxruntime-gpu": onnxruntime.__version__})
     monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: None)
     monkeypatch.setattr(onnxruntime, "InferenceSession", reach)
     on_card.edit("onnxruntime-fp32", device="cuda", hardware=CARD.kind, options=options)

@@ -162,7 +162,7 @@ def test_switches_for_rewrites_required_targets_and_narrower_dims(project):
 
 def test_cuda_never_falls_back_to_the_cpu_in_silence(tmp_path):
     from enginesmith.backends.onnxruntime import driver as onnxruntime
-    from enginesmith.core.targets import Target
+    from enginesmith.config.targets import Target
 
     onnx.save(
         onnx.parser.parse_model(
@@ -178,9 +178,9 @@ def test_cuda_never_falls_back_to_the_cpu_in_silence(tmp_path):
 @pytest.mark.parametrize("backend", ["tensorrt", "tensorrt-rtx", "onnxruntime"])
 def test_gpu_targets_are_verified_and_timed_on_a_real_card(project, backend):
     from enginesmith import backends
-    from enginesmith.core.targets import Target
+    from enginesmith.config.targets import Target
 
-    if not (able := backends.backend(backend).probe(Target(backend=backend, device="cuda"))).run:
+    if not (able := backends.driver(target := Target(backend=backend, device="cuda")).probe(target)).run:
         pytest.skip(able.reason)
     project.model(FOLDING)
     options = {"compute_capabilities": ["current"]} if backend == "tensorrt-rtx" else {}

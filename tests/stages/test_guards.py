@@ -93,7 +93,7 @@ def test_tf32_reaches_tensorrts_builder(project, monkeypatch, options):
 
     monkeypatch.setattr(trt.Builder, "build_serialized_network", spying)
     (target,) = read_config(project.config(targets=[{"backend": "tensorrt-rtx", "options": options}], **keys)).targets
-    backends.backend("tensorrt-rtx").build(project.folder / "net.onnx", project.folder, target, signature)
+    backends.driver(target).build(project.folder / "net.onnx", project.folder, target, signature)
     assert flags == [bool(options)]
 
 

@@ -64,9 +64,10 @@ def test_a_change_rebuilds_just_what_depends_on_it(project):
 
     np.savez(project.folder / "c.npz", x=np.random.default_rng(1).uniform(-1, 1, (40, 6)))
     project.deploy(**keys)
-    assert project.steps["data"] == "calibration data changed"
+    assert project.steps["calibration data"] == "dataset changed"
     assert project.rebuilt() == {
-        "data",
+        "calibration data",
+        "onnxruntime-int8: resize data",
         "onnxruntime-int8: calibrate",
         "onnxruntime-int8: int8 graph",
         "onnxruntime-int8: verify",

@@ -1,87 +1,47 @@
-"""One module for each runtime. Only that module imports the vendor's library, and only when it is called."""
+"""The backends. Each describes itself in a `Backend`, and only its driver imports the vendor's library."""
 
 from __future__ import annotations
 
+import functools
 import importlib
 import importlib.metadata
-from pathlib import Path
-from typing import Any, Protocol, Self, cast
 
-from enginesmith.core import host
-from enginesmith.core.records import Built, Capability, Signature
-from enginesmith.core.samples import Arrays
-from enginesmith.core.targets import Target
+from enginesmith.backends.onnxruntime import ONNXRUNTIME
+from enginesmith.backends.openvino import OPENVINO
+from enginesmith.backends.spec import Backend, Driver, Form, Grids, Runner
+from enginesmith.backends.tensorrt import TENSORRT, TENSORRT_RTX
+from enginesmith.core.errors import ConfigError, brief
+from enginesmith.core.fields import Section
+from enginesmith.core.records import Built, Capability
+from enginesmith.core.storage import copy_graph
+from enginesmith.core.targets import Setup
 
-MODULES = {"onnxruntime": "onnxruntime", "openvino": "openvino", "tensorrt": "tensorrt", "tensorrt-rtx": "tensorrt"}
-DISTRIBUTIONS = {
-    "onnxruntime": ("onnxruntime-gpu", "onnxruntime"),
-    "openvino": ("openvino",),
-    "tensorrt": ("tensorrt", "tensorrt-cu13", "tensorrt-cu12"),
-    "tensorrt-rtx": ("tensorrt-rtx", "tensorrt-rtx-cu13", "tensorrt-rtx-cu12"),
-}
+__all__ = ["Backend", "Built", "Capability", "Driver", "Form", "Grids", "Runner", "Section", "Setup", "copy_graph"]
 
-
-class Runner:
-    """An open engine: named arrays in, named arrays that the caller owns out. Calls are thread-safe."""
-
-    concurrency = 1
-    """How many calls can usefully run at once."""
-
-    def __call__(self, inputs: Arrays) -> Arrays:
-        raise NotImplementedError
-
-    def details(self) -> dict[str, Any]:
-        """What the runtime says that it really uses."""
-        return {}
-
-    def input_shapes(self) -> dict[str, tuple[str, list[int | None]]]:
-        """Each input's type and shape as the file declares it, with None for a dynamic size."""
-        raise NotImplementedError
-
-    def device_times(self, inputs: Arrays) -> dict[str, float] | None:
-        """Make one call and give the milliseconds of its parts on the GPU; None on a CPU."""
-        return None
-
-    def close(self) -> None:
-        """Most runtimes free an engine with its last reference, which a call in another thread may still hold."""
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+BUILT_IN = {one.name: one for one in (ONNXRUNTIME, OPENVINO, TENSORRT, TENSORRT_RTX)}
+ENTRY_POINTS = "enginesmith.backends"
+JUDGE = ONNXRUNTIME  # on the CPU, it runs every graph that is compared
+DEFAULT_TARGETS = ({"backend": OPENVINO.name}, {"backend": TENSORRT.name, "precision": "fp16", "optional": True})
 
 
-class Backend(Protocol):
-    def probe(self, target: Target) -> Capability: ...
-
-    def build(self, graph: Path, folder: Path, target: Target, signature: Signature) -> Built: ...
-
-    def open_artifact(self, artifact: Path, target: Target, throughput: bool = False) -> Runner: ...
-
-    def layer_times(self, artifact: Path, target: Target, inputs: Arrays) -> list[tuple[str, str, float]]: ...
+def names() -> list[str]:
+    return [*BUILT_IN, *importlib.metadata.entry_points(group=ENTRY_POINTS).names - BUILT_IN.keys()]
 
 
-def backend(name: str) -> Backend:
-    return cast(Backend, importlib.import_module(f"enginesmith.backends.{MODULES[name]}.driver"))
-
-
-def installed(name: str) -> dict[str, str]:
-    """The versions of a backend's wheels, found without importing them."""
-    found = {}
-    for distribution in DISTRIBUTIONS[name]:
-        try:
-            found[distribution] = importlib.metadata.version(distribution)
-        except importlib.metadata.PackageNotFoundError:
-            continue
+@functools.cache
+def named(name: str) -> Backend:
+    try:
+        found: Backend = BUILT_IN.get(name) or importlib.metadata.entry_points(group=ENTRY_POINTS)[name].load()
+    except Exception as error:
+        raise ConfigError(f"the backend '{name}' cannot be loaded ({brief(error, 160)}); reinstall it") from error
     return found
 
 
-def version(name: str) -> str | None:
-    return next(iter(installed(name).values()), None)
+def driver(setup: Setup) -> Driver:
+    return importlib.import_module(named(setup.backend).driver)
 
 
-def missing(name: str) -> Capability:
-    wheel = DISTRIBUTIONS[name][0]
-    driver = "an NVIDIA GPU and " if name == "tensorrt" else ""
-    return Capability(reason=f"needs {driver}the {wheel} package: {host.install_command(wheel)}")
+def form(setup: Setup) -> Form:
+    found = named(setup.backend).forms[setup.device_kind, setup.precision]
+    assert isinstance(found, Form)
+    return found

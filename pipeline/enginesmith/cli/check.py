@@ -9,18 +9,17 @@ from pathlib import Path
 from enginesmith import backends
 from enginesmith.cli import console
 from enginesmith.config.reading import read_config
+from enginesmith.config.targets import Target
 from enginesmith.core.errors import ConfigError, suggest
 from enginesmith.core.records import Finding
-from enginesmith.core.storage import GRAPH
-from enginesmith.core.targets import Target
 from enginesmith.jobs.run import started
 from enginesmith.report import secrets
 
 
 def _named(spec: str, configured: list[Target]) -> tuple[Target, str | None]:
     name, _, version = spec.strip().lower().partition("@")
-    if name not in backends.MODULES:
-        raise ConfigError(f"--backend {spec}: no such backend; {suggest(name, backends.MODULES)}")
+    if name not in backends.names():
+        raise ConfigError(f"--backend {spec}: no such backend; {suggest(name, backends.names())}")
     target = next((t for t in configured if t.backend == name), None) or Target.model_validate({"backend": name})
     return target.model_copy(update={"optional": False}), version or None
 
@@ -30,7 +29,7 @@ def run(
 ) -> int:
     results: list[list[Finding]]
     if path.suffix.lower() == ".onnx":
-        subjects = [_named(spec, []) for spec in asked or backends.MODULES]
+        subjects = [_named(spec, []) for spec in asked or backends.names()]
         if not path.is_file():
             raise ConfigError(f"{path} does not exist")
         gc.disable()  # a short run that makes many objects and drops none
@@ -46,12 +45,12 @@ def run(
             {(t.backend, version, str(t.options)): (t, version) for t, version in reversed(subjects)}.values()
         )[::-1]
 
-        from enginesmith.stages import deploy
+        from enginesmith.stages import graphs, model
 
         with started(console.LiveProgress(verbose), config.name, config.timeout) as work:
-            graph = deploy.export(work, config).folder / GRAPH
-            with work.step("check"):
-                results = work.call("stages.lowering:check", graph, subjects, config.rewrites, trials)
+            exported = work.do(model.Export.of(config), "export")
+            job = graphs.Check(exported.files, subjects, config.rewrites, trials, exported.result.signature)
+            results = work.do(job, "check").result
 
     findings = list({finding.model_dump_json(): finding for group in results for finding in group}.values())
     if as_json:

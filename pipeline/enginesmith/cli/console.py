@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from rich import box
 from rich.console import Console
+from rich.live import Live
 from rich.progress_bar import ProgressBar
-from rich.status import Status
+from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
@@ -50,27 +52,29 @@ def table(columns: Sequence[str], cells: Iterable[Sequence[str]]) -> None:
 class LiveProgress(Progress):
     def __init__(self, verbose: bool = False) -> None:
         self.console, self.verbose = _console(stderr=True), verbose
-        self._status: Status | None = None
-        self._step = ""
+        self._live = Live(console=self.console, transient=True)
+        self._lines: dict[str, tuple[str, float | None]] = {}
+        self._lock = threading.Lock()
 
-    def start(self, step: str) -> None:
-        self._step = step
+    def update(self, step: str, text: str = "", share: float | None = None) -> None:
         if self.console.is_terminal:
-            self._status = self.console.status(Text(step))
-            self._status.start()
+            self._show(step, (f"{step}: {text}" if text else step, share))
+        elif self.verbose and text:
+            self.console.print(f"        {step}: {text}" + ("" if share is None else f" ({share:.0%})"))
 
-    def update(self, text: str, share: float | None) -> None:
-        if self._status is not None:
-            line = Table.grid(padding=(0, 1))
-            line.add_row(Text(f"{self._step}: {text}"), *([] if share is None else [ProgressBar(1, share, width=24)]))
-            self._status.update(line)
-        elif self.verbose:
-            self.console.print(f"        {self._step}: {text}" + ("" if share is None else f" ({share:.0%})"))
+    def _show(self, step: str, line: tuple[str, float | None] | None) -> None:
+        """One line for each step that is under way."""
+        with self._lock:
+            self._lines = {key: one for key, one in (self._lines | {step: line}).items() if one}
+            grid = Table.grid(padding=(0, 1))
+            for text, share in self._lines.values():
+                grid.add_row(Spinner("dots", Text(text)), "" if share is None else ProgressBar(1, share, width=24))
+            self._live.update(grid)
+            (self._live.start if self._lines else self._live.stop)()
 
     def finish(self, step: str, seconds: float, note: str, failed: bool) -> None:
-        if self._status is not None:
-            self._status.stop()
-            self._status = None
+        if self.console.is_terminal:
+            self._show(step, None)
         note = "stopped" if failed else note
         style = "red" if failed else "yellow" if note.startswith("warning:") else "dim"
         self.console.print(f"{seconds:6.1f} s  {step}" + (f" ({secrets.redact(note)})" if note else ""), style=style)

@@ -5,24 +5,15 @@ from __future__ import annotations
 from enginesmith import backends
 from enginesmith.cli import console
 from enginesmith.core import host, storage
-from enginesmith.core.errors import EnginesmithError
-from enginesmith.core.targets import Target
 from enginesmith.jobs.run import Progress, started
 from enginesmith.stages import engines
-
-_TARGETS = [("onnxruntime", "cpu"), ("openvino", "cpu"), ("openvino", "gpu"), ("openvino", "npu")]
-_TARGETS += [(backend, "cuda") for backend in ("onnxruntime", "tensorrt", "tensorrt-rtx")]
 
 
 def run() -> None:
     cpu, versions, rows = host.cpu(), host.versions(), []
     with started(Progress(), "doctor", timeout=120) as work:
-        for backend, device in _TARGETS:
-            try:
-                able = engines.capability(work, Target.model_validate({"backend": backend, "device": device}))
-            except EnginesmithError as error:
-                rows.append([backend, device, "", "no", "no", str(error)])
-                continue
+        for backend, device in ((name, device) for name in backends.names() for device in backends.named(name).devices):
+            able = engines.capability(work, backends.named(backend).setup().changed(device=device))
             answers = ["yes" if can else "no" for can in (able.build, able.run)]
             rows.append([backend, device, able.version or "", *answers, able.reason or able.hardware or ""])
     console.table(("backend", "device", "version", "builds", "runs", "why not, or on what"), rows)
@@ -33,7 +24,7 @@ def run() -> None:
         console.say("It has no VNNI, so INT8 gains little speed here.")
     if "avx512_bf16" in cpu["features"]:
         console.say("It has BF16. FP32 targets stay in FP32 unless options.inference_precision asks for bf16.")
-    if len(backends.installed("onnxruntime")) > 1:
+    if len(backends.JUDGE.installed()) > 1:
         console.say("onnxruntime and onnxruntime-gpu overwrite each other: uninstall both, then install one.", "yellow")
     for package, use in (("torch", "PyTorch models"), ("transformers", "hf: sources")):
         lack = f"No {package}, which {use} need: {host.install_command(package)}"

@@ -7,10 +7,10 @@ from pathlib import Path
 from enginesmith.cli import console
 from enginesmith.core import host
 from enginesmith.core.errors import ConfigError, EnginesmithError, location, short_source, suggest
-from enginesmith.core.records import Explanation
 from enginesmith.jobs.run import started
 from enginesmith.runtime.engine import host_reports, read_report, settings_of
 from enginesmith.stages.bench import stored_bundle
+from enginesmith.stages.graphs import Explain
 
 
 def run(folder: Path, name: str | None, most: int) -> int:
@@ -30,8 +30,8 @@ def run(folder: Path, name: str | None, most: int) -> int:
     settings_of(records[name])  # refuses a target of a later release
     bundle = stored_bundle(folder.absolute())
     bundle.accuracy.max_error = None  # the usual limits, whatever the deploy allowed its outputs
-    with started(console.LiveProgress(), report.name) as work, work.step(f"{name}: explain"):
-        found: Explanation = work.call("stages.explain:explain", folder.absolute(), records[name], bundle)
+    with started(console.LiveProgress(), report.name) as work:
+        found = work.do(Explain(folder.absolute(), records[name], bundle), f"{name}: explain").result
     if miss := found.first_miss:
         place = location(miss.module, miss.source)
         console.say(

@@ -16,6 +16,7 @@ from enginesmith.config.schema import HUBS, Config
 from enginesmith.core.errors import ConfigError, listing
 from enginesmith.frontend.description import Description
 from enginesmith.jobs.run import started
+from enginesmith.stages.model import Describe
 
 _SHOWN = (
     "input_size",
@@ -87,8 +88,8 @@ def run(source: str, out: Path | None, verbose: bool) -> None:
     out = out or Path(re.sub(r"[^\w.-]", "_", stem) + ".yaml")
     if out.exists():
         raise ConfigError(f"{out} exists already; choose another name with --out")
-    with started(console.LiveProgress(verbose), stem) as work, work.step("reading the model"):
-        found: Description = work.call("frontend.description:describe", config)
+    with started(console.LiveProgress(verbose), stem) as work:
+        found: Description = work.do(Describe(config.blueprint), "reading the model").result
     located = os.path.relpath(where, out.absolute().parent) if os.path.isabs(where) else where
     text, to_fill = render(f"{located}:{name}" if name else located, found)
     out.parent.mkdir(parents=True, exist_ok=True)

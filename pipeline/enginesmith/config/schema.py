@@ -18,6 +18,8 @@ from pydantic import (
     model_validator,
 )
 
+from enginesmith import backends
+from enginesmith.config.targets import Target
 from enginesmith.core.errors import suggest
 from enginesmith.core.fields import (
     Code,
@@ -34,7 +36,8 @@ from enginesmith.core.fields import (
     misfit,
     one_of,
 )
-from enginesmith.core.targets import Dim, Target
+from enginesmith.core.precisions import PRECISIONS
+from enginesmith.core.targets import Dim
 
 HUBS = ("timm", "torchvision", "hf")
 FILE_KINDS = {".onnx": "onnx", ".pt2": "pt2"} | dict.fromkeys((".pt", ".pth", ".ts", ".jit", ".torchscript"), "script")
@@ -111,7 +114,7 @@ class Input(Section):
     dtype: Annotated[DType, one_of(DType)] = "float32"
     """The element type."""
     range: tuple[int | float, int | float] | None = None
-    """Inclusive bounds of generated samples (default: -1 to 1 for floats, 0 to 255 for uint8, else 0 to 1)."""
+    """Inclusive bounds of samples (default: -1 to 1 for floats, 0 to 255 for uint8, a table's rows, else 0 to 1)."""
 
     @model_validator(mode="after")
     def _range_fits(self) -> Self:
@@ -228,12 +231,12 @@ class Benchmark(Section):
 
 
 def _default_targets() -> list[Target]:
-    return [Target(backend="openvino"), Target(backend="tensorrt", precision="fp16", optional=True)]
+    return [Target.model_validate(one) for one in backends.DEFAULT_TARGETS]
 
 
-class Config(Section):
-    name: Name = "model"
-    """Names the output folder (default: the file's stem)."""
+class Blueprint(Section):
+    """The keys that say which model it is and how it is called."""
+
     model: Model
     inputs: dict[str, Input] = {}
     """By `forward`'s parameter names (default: found from hub models and exported files)."""
@@ -241,6 +244,13 @@ class Config(Section):
     """Selects and renames outputs (default: all)."""
     dims: dict[str, Dim] = {}
     """The range of each named size."""
+    stand_ins: bool = False
+    """Go on with random weights or synthetic data where the real ones can't be had."""
+
+
+class Config(Blueprint):
+    name: Name = "model"
+    """Names the output folder (default: the file's stem)."""
     export: Export = Field(default_factory=Export)
     data: Data = Field(default_factory=Data)
     accuracy: Accuracy = Field(default_factory=Accuracy)
@@ -250,14 +260,16 @@ class Config(Section):
     """Apply the exact rewrites that only make engines faster."""
     tune: StrictBool | PositiveFloat = False
     """Race each target's forms and runtime options on this host: true for 30 seconds, or a number of them."""
-    stand_ins: bool = False
-    """Go on with random weights or synthetic data where the real ones can't be had."""
     targets: Annotated[list[Target], Field(min_length=1)] = Field(default_factory=_default_targets)
     """Default: OpenVINO FP32, and TensorRT FP16 as optional."""
     benchmark: Benchmark | None = Field(default_factory=Benchmark)
     """false, true or a mapping."""
     timeout: PositiveFloat = 7200
     """Seconds that one worker process may take."""
+
+    @property
+    def blueprint(self) -> Blueprint:
+        return Blueprint.model_construct(**{name: getattr(self, name) for name in Blueprint.model_fields})
 
     @field_validator("benchmark", mode="before")
     @classmethod
@@ -306,8 +318,10 @@ class Config(Section):
             target.tune = self.tune if target.tune is None else target.tune
             if (self.inputs or self.dims.keys() >= target.dims.keys()) and (why := dims_misfit(target, self.dims)):
                 raise misfit(why, "targets", index, "dims")
-            if target.precision == "int8" and not self.data.calibration and not self.stand_ins:
-                raise misfit("INT8 needs samples: add data.calibration", "targets", index, "precision")
+            if PRECISIONS[target.precision].calibrated and not self.data.calibration and not self.stand_ins:
+                raise misfit(
+                    f"{target.precision.upper()} needs samples: add data.calibration", "targets", index, "precision"
+                )
 
     def _check_files(self) -> None:
         advice = "does not exist; correct the path, or set stand_ins: true for a trial run"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import unicodedata
+from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
@@ -40,16 +41,16 @@ class Section(BaseModel):
         return {key: value for key, value in folded.items() if value is not None}
 
 
+def choose(value: Any, words: Collection[str]) -> str:
+    word = str(value).strip().lower()
+    if word not in words:
+        raise misfit(f"'{value}' is not known; {suggest(word, words)}")
+    return word
+
+
 def one_of(choices: Any) -> BeforeValidator:
-    """Accept the words of a Literal in any letter case."""
-
-    def choose(value: Any) -> str:
-        word = str(value).strip().lower()
-        if word not in get_args(choices):
-            raise misfit(f"'{value}' is not known; {suggest(word, get_args(choices))}")
-        return word
-
-    return BeforeValidator(choose)
+    """Accept the words of a Literal, or a table's keys, in any letter case."""
+    return BeforeValidator(lambda value: choose(value, get_args(choices) or choices))
 
 
 def _absolute(path: Path, info: ValidationInfo) -> Path:
@@ -90,8 +91,6 @@ def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
-BackendName = Literal["onnxruntime", "openvino", "tensorrt", "tensorrt-rtx"]
-Precision = Literal["fp32", "fp16", "int8"]
 DType = Literal["float32", "float16", "float64", "int64", "int32", "int16", "int8", "uint8", "bool"]
 
 OrOne = BeforeValidator(_as_list)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import importlib.metadata
 import os
@@ -21,6 +22,27 @@ _FEATURES = ("avx2", "avx512f", "avx_vnni", "avx512_vnni", "avx512_bf16", "avx51
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def thread_counts() -> list[int]:
+    return sorted({1, max(cores() // 4, 1), max(cores() // 2, 1), cores()})
+
+
+def free_memory() -> int:
+    """In bytes, within a container's limit."""
+    free = 1024 * int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0])
+    limits = (Path("/sys/fs/cgroup", name) for name in ("memory.max", "memory/memory.limit_in_bytes"))
+    return min(
+        [free, *(int(text) for path in limits if path.exists() and (text := path.read_text().strip()).isdecimal())]
+    )
+
+
+@functools.cache
+def has_driver() -> bool:
+    try:
+        return bool(ctypes.CDLL("libcuda.so.1"))
+    except OSError:
+        return False
 
 
 @functools.cache

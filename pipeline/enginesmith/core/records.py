@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import datetime
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from enginesmith.core import host
 from enginesmith.core.errors import EnginesmithError, brief, location
-from enginesmith.core.targets import Dim, Target
+from enginesmith.core.targets import Dim
 
 Point = dict[str, int]  # a value for each named size
 
@@ -54,8 +55,8 @@ class Signature(Record):
     outputs: list[TensorSpec] = []
     dims: dict[str, Dim] = {}
 
-    def narrowed(self, target: Target) -> Signature:
-        return Signature(inputs=self.inputs, outputs=self.outputs, dims=self.dims | target.dims)
+    def narrowed(self, dims: Mapping[str, Dim]) -> Signature:
+        return Signature(inputs=self.inputs, outputs=self.outputs, dims={**self.dims, **dims})
 
     @property
     def batch(self) -> str | None:
@@ -137,11 +138,20 @@ class Prepared(Record):
     warnings: list[str] = []
 
 
+class PreparedSet(Prepared):
+    digests: list[str] = []
+    """Of each sample, to find those that two sets share."""
+    white: int = 0
+    """The value taken for white in images of more than 8 bits, if there are any."""
+
+
 class Lowered(Record):
     """A graph that a backend can take, unless a finding is unresolved."""
 
     findings: list[Finding] = []
     passes: dict[str, int] = {}
+    unfit: str | None = None
+    """Why the graph with the speed passes will not do."""
 
 
 class Reduced(Record):
@@ -307,14 +317,6 @@ class TargetReport(Record):
     peak_memory_bytes: int | None = None
     conditions: dict[str, Any] = {}
 
-    def target(self, tuned: bool = True) -> Target:
-        given = self.model_dump(
-            include={"name", "backend", "precision", "device", "gpu", "max_latency_ms", "tune", "dims", "options"}
-        )
-        if tuned and self.tuning and self.tuning.cpu == host.cpu():
-            given["options"] |= self.tuning.options
-        return Target.model_validate(given, context={"stored": True})
-
 
 class Report(Stored):
     name: str
@@ -336,7 +338,7 @@ class Report(Stored):
     warnings: list[str] = []
     host: dict[str, Any] = {}
     model_hash: str | None = None
-    created: str = ""
+    created: str = Field(default_factory=lambda: datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"))
     seconds: float = 0
     files: list[str] = []
     """Everything that the run wrote beside this file. Nothing else is ever deleted."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -28,6 +28,19 @@ class Sample:
     kind: str = "random"
 
 
+def read(paths: Iterable[Path]) -> Iterator[Sample]:
+    for path in paths:
+        with np.load(path) as file:
+            inputs, outputs = ({k[2:]: file[k] for k in file if k.startswith(side)} for side in ("i:", "o:"))
+            sample = Sample(inputs, outputs, file.get("labels"), str(file["kind"]))
+        if sample.kind != "drawn":
+            yield sample
+            continue
+        for call in range(len(next(iter(inputs.values())))):  # many small calls share a file
+            own = ({name: x[call, ...] for name, x in side.items()} for side in (inputs, outputs))
+            yield Sample(next(own), next(own), kind="drawn")
+
+
 class SampleSet:
     """A folder of samples, read one at a time so that memory does not grow with their number."""
 
@@ -39,16 +52,7 @@ class SampleSet:
         return len(self.files)
 
     def __iter__(self) -> Iterator[Sample]:
-        for path in self.files:
-            with np.load(path) as file:
-                inputs, outputs = ({k[2:]: file[k] for k in file if k.startswith(side)} for side in ("i:", "o:"))
-                sample = Sample(inputs, outputs, file.get("labels"), str(file["kind"]))
-            if sample.kind != "drawn":
-                yield sample
-                continue
-            for call in range(len(next(iter(inputs.values())))):  # many small calls share a file
-                own = ({name: x[call, ...] for name, x in side.items()} for side in (inputs, outputs))
-                yield Sample(next(own), next(own), kind="drawn")
+        return read(self.files)
 
     def add(self, sample: Sample) -> None:
         arrays: dict[str, Any] = {f"i:{name}": array for name, array in sample.inputs.items()}

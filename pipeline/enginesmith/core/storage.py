@@ -6,6 +6,8 @@ import hashlib
 import json
 import os
 import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,33 @@ from pydantic_core import to_jsonable_python
 
 PACKAGE = Path(__file__).parents[1]
 GRAPH = "model.onnx"
+
+
+@dataclass(frozen=True)
+class Files:
+    """Some files of a folder, each with its SHA-256."""
+
+    folder: Path
+    hashes: Mapping[str, str]
+    main: str = GRAPH
+
+    @property
+    def path(self) -> Path:
+        return self.folder / self.main
+
+    @property
+    def digest(self) -> str:
+        return value_hash(self.hashes)
+
+    @property
+    def largest(self) -> int:
+        return max((path.stat().st_size for path in self.paths().values()), default=0)
+
+    def paths(self, prefix: str = "") -> dict[str, Path]:
+        return {prefix + name: self.folder / name for name in self.hashes}
+
+    def under(self, *names: str) -> Files:
+        return replace(self, hashes={key: one for key, one in self.hashes.items() if key.partition("/")[0] in names})
 
 
 def graph_files(graph: Path) -> list[Path]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from enginesmith.cuda.device import Card, CudaError, Device
 
 if TYPE_CHECKING:
-    from enginesmith.core.targets import Target
+    from enginesmith.core.targets import Setup
 
 
 def open_device(index: int = 0, binding: str = "cuda-bindings") -> Device:
@@ -24,15 +24,15 @@ def open_device(index: int = 0, binding: str = "cuda-bindings") -> Device:
         raise CudaError(f"needs an NVIDIA driver and the {binding} package: pip install {binding}") from error
 
 
-def find_card(target: Target) -> Card | str:
+def find_card(setup: Setup) -> Card | str:
     """The card that a target would use, or what this host lacks."""
     try:
-        device = open_device(target.device_index, getattr(target.options, "cuda_binding", "cuda-bindings"))
+        device = open_device(setup.device_index, getattr(setup.options, "cuda_binding", "cuda-bindings"))
     except CudaError as error:
         return str(error)
     device.close()
-    if target.gpu and not is_of_type(device.card.name, target.gpu):
-        return f"needs a GPU of type {target.gpu}, and {target.device} is {device.card.name}"
+    if setup.gpu and not is_of_type(device.card.name, setup.gpu):
+        return f"needs a GPU of type {setup.gpu}, and {setup.device} is {device.card.name}"
     return device.card
 
 

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import time
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from enginesmith.config.schema import Benchmark, Config
-from enginesmith.core.records import Signature, Timing
-from enginesmith.core.samples import Arrays, SampleSet
+from enginesmith.config.schema import Benchmark, Blueprint
+from enginesmith.core.records import Timing
+from enginesmith.core.samples import Arrays
 from enginesmith.frontend.sources.subject import Subject
 from enginesmith.measure import timing
+from enginesmith.measure.bundle import Bundle
 
 
 class Eager:
@@ -40,7 +40,7 @@ class Eager:
         return {"compute": (time.perf_counter() - start) * 1e3}
 
 
-def benchmark(config: Config, signature: Signature, samples: Path, device: str, options: Benchmark) -> list[Timing]:
-    eager = Eager(Subject(config), device)
-    work = timing.workload(signature, SampleSet(samples), options.batches)
+def benchmark(config: Blueprint, bundle: Bundle, device: str, options: Benchmark) -> list[Timing]:
+    eager, signature = Eager(Subject(config), device), bundle.signature
+    work = timing.workload(signature, bundle.samples(), options.batches)
     return [timing.latency(eager, point, inputs, signature.count(point), options) for point, inputs in work]

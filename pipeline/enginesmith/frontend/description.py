@@ -7,7 +7,7 @@ import inspect
 from pathlib import Path
 from typing import Any
 
-from enginesmith.config.schema import Config, Input
+from enginesmith.config.schema import Blueprint, Input
 from enginesmith.core.errors import ConfigError, EnginesmithError
 from enginesmith.core.records import Record
 from enginesmith.frontend.sources import ranges
@@ -26,7 +26,7 @@ class Description(Record):
     needs_args: str | None = None
 
 
-def describe(config: Config) -> Description:
+def describe(config: Blueprint) -> Description:
     result = Description()
     if config.model.kind == "onnx":
         from enginesmith.compiler.graphs import files

@@ -10,9 +10,10 @@ import os
 import shutil
 import sqlite3
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -20,10 +21,10 @@ from filelock import FileLock
 
 from enginesmith.core import storage
 from enginesmith.core.errors import EnginesmithError, listing
-from enginesmith.core.records import Record, Stored
+from enginesmith.core.records import Stored
 from enginesmith.jobs.reads import Reads
 
-R = TypeVar("R", bound=Record)
+R = TypeVar("R")
 
 
 class Index(Stored):
@@ -39,15 +40,9 @@ class Index(Stored):
 
 @dataclass(frozen=True)
 class Entry(Generic[R]):
-    folder: Path
     result: R
-    files: dict[str, str]
-    """Each file's SHA-256."""
+    files: storage.Files = field(default=storage.Files(Path(), {}))
     note: str = ""
-
-    @property
-    def digest(self) -> str:
-        return storage.value_hash(self.files)
 
 
 class Cache:
@@ -56,7 +51,7 @@ class Cache:
     def __init__(self, root: Path | None = None, force: bool = False) -> None:
         self.root, self.force = root or storage.cache_root(), force
         self.warning: str | None = None
-        self._fresh: set[str] = set()
+        self._opened = time.time()  # jobs share a model, so a file may have been read at any time since
         self._cleanup = contextlib.ExitStack()
 
     def __enter__(self) -> Cache:
@@ -84,7 +79,7 @@ class Cache:
 
     def _open_hashes(self) -> None:
         database = sqlite3.connect(
-            self.root / "hashes.sqlite", timeout=60, isolation_level=None, check_same_thread=False
+            self.root / "hashes.sqlite", timeout=60, isolation_level=None, check_same_thread=False, cached_statements=0
         )
         self._hashes = self._cleanup.enter_context(contextlib.closing(database))
         database.execute("PRAGMA synchronous = OFF")
@@ -131,29 +126,33 @@ class Cache:
             return {name: self.hash(path / name) for name in storage.files_in(path)}
         return self.hash(path) if path is not None and path.is_file() else None
 
+    def files(self, folder: Path) -> storage.Files:
+        return storage.Files(folder, self.content(folder) or {})
+
     def stage(
         self,
         stage: str,
         label: str,
         parts: dict[str, Any],
-        kind: type[R],
+        kind: type[Any],
         produce: Callable[[Path], tuple[R, Reads | None]],
-        reusable: Callable[[R], bool] = lambda _: True,
+        reusable: Callable[[R], bool],
     ) -> Entry[R]:
         """The entry for these parts, which `produce` makes in an empty folder unless a sound one exists."""
         hashes = {name: storage.value_hash(part) for name, part in (parts | {"Enginesmith": _own_code()}).items()}
         key = f"{stage}-{storage.value_hash(hashes)[:32]}"
         path, last = self.root / "index" / f"{key}.json", self.root / "last" / storage.value_hash([stage, label])[:32]
         with FileLock(self.root / "locks" / key):
-            index, why = self._look_up(path) if not self.force or key in self._fresh else (None, "forced")
-            if index is not None and (key in self._fresh or reusable(kind.model_validate(index.result))):
+            index, why = self._look_up(path) if not self.force else (None, "forced")
+            if index is not None and reusable(kind.model_validate(index.result)):
                 path.touch()
             else:
                 index = self._produce(stage, label, path, produce)
                 why = _changed(last, hashes) if why in ("", "cached") else why
-                self._fresh.add(key)
             _write_whole(last, json.dumps(hashes))
-        return Entry(self.root / "objects" / index.folder, kind.model_validate(index.result), index.files, why)
+        return Entry(
+            kind.model_validate(index.result), storage.Files(self.root / "objects" / index.folder, index.files), why
+        )
 
     def _look_up(self, path: Path) -> tuple[Index | None, str]:
         if not path.exists():
@@ -168,8 +167,10 @@ class Cache:
             return None, f"{listing((Path(name.partition(':')[2]).name for name in changed), 3)} changed"
         return index, "cached"
 
-    def _produce(self, stage: str, label: str, path: Path, produce: Callable[[Path], tuple[R, Reads | None]]) -> Index:
-        folder, started = Path(tempfile.mkdtemp(dir=self.root / "objects", prefix=f"{stage}-")), time.time()
+    def _produce(
+        self, stage: str, label: str, path: Path, produce: Callable[[Path], tuple[Any, Reads | None]]
+    ) -> Index:
+        folder = Path(tempfile.mkdtemp(dir=self.root / "objects", prefix=f"{stage}-"))
         try:
             result, reads = produce(folder)
             reads = reads or Reads()
@@ -182,7 +183,7 @@ class Cache:
             }
             for file in filter(os.path.isfile, reads.files):
                 own = os.path.realpath(file) in reads.arrived
-                if os.path.getmtime(file) > started and f"file:{file}" in prints and not own:
+                if os.path.getmtime(file) > self._opened and f"file:{file}" in prints and not own:
                     prints[f"file:{file}"] = "edited while it was being read"
             files = self.content(folder)
             size = sum((folder / name).stat().st_size for name in files)
@@ -248,7 +249,7 @@ def _changed(last: Path, hashes: dict[str, str]) -> str:
 
 
 def _write_whole(path: Path, text: str) -> None:
-    temporary = path.with_name(f"{path.name}.{os.getpid()}.new")
+    temporary = path.with_name(f"{path.name}.{threading.get_native_id()}.new")
     temporary.write_text(text, encoding="utf-8")
     os.replace(temporary, path)
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import os
-import pkgutil
 import re
 import sys
 import sysconfig
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 from enginesmith.core import storage, usercode
 
@@ -18,6 +20,7 @@ _BOOKKEEPING = re.compile(
     r"(_frozen_)?importlib(_external|_metadata)?|linecache|tokenize|pkgutil|tempfile|shutil|filelock|inspect|ctypes"
 )
 _CODE = re.compile(r"\.(pyi?|pyc|so[.\d]*)$")
+T = TypeVar("T")
 
 
 @dataclass
@@ -30,8 +33,22 @@ class Reads:
     """Moved into place by the job itself, as a download is."""
 
 
-def tracked(job: str, *args: Any) -> tuple[Any, Reads]:
-    """Run a job in this worker process, which keeps the hooks until it ends."""
+def tracked(run: Callable[[Path], T], folder: Path, wanted: bool) -> tuple[T, Reads | None]:
+    """Run a job in this worker process. What it read includes what the process that it was forked from had read."""
+    if not wanted:
+        return run(folder), None
+    reads, written = _hooks()
+    result = run(folder)
+    sources = (vars(module).get("__file__") for module in list(sys.modules.values()) if hasattr(module, "__dict__"))
+    code = {file for file in sources if isinstance(file, str) and file.endswith(".py") and usercode.is_user_file(file)}
+    return result, Reads(
+        (reads.files | code) - written, set(reads.listings), set(reads.variables), reads.arrived | written
+    )
+
+
+@functools.cache
+def _hooks() -> tuple[Reads, set[str]]:
+    """What is read and what is written from now until the process ends."""
     reads, written = Reads(), set[str]()
     ignored = tuple(f"{folder}/" for folder in (*_VIRTUAL, storage.cache_root(), storage.PACKAGE))
     installed = tuple(f"{sysconfig.get_path(kind)}/" for kind in ("stdlib", "purelib"))
@@ -89,9 +106,4 @@ def tracked(job: str, *args: Any) -> tuple[Any, Reads]:
         import safetensors
 
         safetensors.safe_open = noting(safetensors.safe_open)
-    result = pkgutil.resolve_name(job)(*args)
-    sources = (vars(module).get("__file__") for module in list(sys.modules.values()) if hasattr(module, "__dict__"))
-    code = {file for file in sources if isinstance(file, str) and file.endswith(".py") and usercode.is_user_file(file)}
-    return result, Reads(
-        (reads.files | code) - written, set(reads.listings), set(reads.variables), reads.arrived | written
-    )
+    return reads, written

@@ -7,36 +7,31 @@ import ctypes
 import faulthandler
 import functools
 import gc
-import importlib
 import os
 import pickle
 import pkgutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from multiprocessing.connection import Connection, Pipe
+from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
-from typing import Any, Literal, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from enginesmith.core import host
 from enginesmith.core.errors import EnginesmithError, WorkerLost, brief
 
 T = TypeVar("T")
 Listener = Callable[[str, float | None], None]
+Preloads = tuple[str, ...]  # modules to import, or module:function to call
 
-Kind = Literal["runtime", "graph", "torch"]
-
-_GRAPH = ("enginesmith.stages.lowering", "onnxscript.optimizer")
-_PRELOADS: dict[Kind, tuple[str, ...]] = {
-    "runtime": ("enginesmith.measure.verify", "enginesmith.stages.engines"),
-    "graph": _GRAPH,
-    "torch": (*_GRAPH, "enginesmith.frontend.export.job", "torch._dynamo", "torch.onnx._internal.exporter._compat"),
-}
+KILLED = "the worker was killed (SIGKILL), most often for want of memory; lower `dims` or use a larger host"
 _PR_SET_PDEATHSIG = 1
 _parent: Connection | None = None
 
@@ -48,134 +43,196 @@ def progress(text: str, share: float | None = None) -> None:
 
 
 @dataclass(frozen=True)
-class Job:
-    function: str
-    """module:name"""
-    args: tuple[Any, ...]
+class Call:
+    function: Callable[[], Any]
     log: Path
     scratch: Path
     """Its temporary files go here, since a killed worker cannot tidy up."""
+    timeout: float
+    listener: Listener
+    stop: Connection
+    """The call is given up once this can be read."""
+
+
+class Server:
+    """A process that forks a new one for each call, so that no call can leave a trace in the next."""
+
+    def __init__(self, control: socket.socket, status: Callable[[], int] = lambda: 1) -> None:
+        self._control, self._status = control, status
+
+    def call(self, call: Call) -> Any:
+        with self._answered(call) as result:
+            return result
+
+    @contextlib.contextmanager
+    def offshoot(self, call: Call) -> Iterator[Server]:
+        """A worker that stays after this call, as the server of others that start from what it has loaded."""
+        ours, theirs = socket.socketpair()
+        with ours, theirs, self._answered(call, theirs.fileno()):
+            theirs.close()
+            yield Server(ours)
+
+    @contextlib.contextmanager
+    def _answered(self, call: Call, *control: int) -> Iterator[Any]:
+        (ours, theirs), groups = Pipe(), list[int]()
+        try:
+            with contextlib.suppress(ConnectionError):
+                with theirs:
+                    socket.send_fds(self._control, [b"."], [theirs.fileno(), *control])
+                ours.send((pickle.dumps(call.function), call.log, call.scratch, dict(os.environ), os.getcwd()))
+            yield _answer(ours, self._status, call, groups)
+        finally:
+            for group in groups:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(group, signal.SIGKILL)
+            ours.close()
 
 
 class Pool:
-    """Each job gets a new process, forked from a server that has done the slow imports and nothing else.
-
-    No server imports a vendor's runtime or runs users' code, so no job can leave a trace in the next.
-    """
+    """Servers that have done the slow imports and nothing else. None imports a runtime or runs users' code."""
 
     def __init__(self) -> None:
-        self._servers: dict[str, tuple[subprocess.Popen[bytes], Connection]] = {}
+        self._servers: dict[Preloads, tuple[subprocess.Popen[bytes], Server]] = {}
+        self._keeper = ThreadPoolExecutor(1)  # a server dies with the thread that started it
 
     def __enter__(self) -> Pool:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for kind in list(self._servers):
-            self._stop(kind)
+        for process, server in self._servers.values():
+            process.kill()
+            server._control.close()
+        for process, _server in self._servers.values():
+            process.wait()
+        self._keeper.shutdown()
 
-    def call(self, job: Job, kind: Kind, timeout: float, listener: Listener) -> Any:
-        if kind in self._servers and self._servers[kind][0].poll() is not None:
-            self._stop(kind)
-        process, connection = self._servers.get(kind) or self._start(kind, job.log)
-        try:
-            with contextlib.suppress(ConnectionError):
-                connection.send((job, dict(os.environ), os.getcwd()))
-            return _answer(connection, process.wait, listener, timeout)
-        except BaseException as error:
-            if isinstance(error, WorkerLost) or not isinstance(error, EnginesmithError):
-                self._stop(kind)
-            raise
+    def server(self, preloads: Preloads, log: Path) -> Server:
+        return self._keeper.submit(self._server, preloads, log).result()
 
-    def _start(self, kind: Kind, log: Path) -> tuple[subprocess.Popen[bytes], Connection]:
-        ours, theirs = Pipe()
-        # -P keeps the current folder off the import path, where a user's onnx.py would get in the way.
-        command = [sys.executable, "-Puc", "from enginesmith.jobs.workers import serve; serve()"]
-        with theirs, log.open("ab") as sink:
-            process = subprocess.Popen(
-                [*command, str(theirs.fileno()), str(os.getpid()), *_PRELOADS[kind]],
-                stdin=subprocess.DEVNULL,
-                stdout=sink,
-                stderr=sink,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
-        self._servers[kind] = process, ours
-        return process, ours
-
-    def _stop(self, kind: str) -> None:
-        process, connection = self._servers.pop(kind)
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
-        connection.close()
+    def _server(self, preloads: Preloads, log: Path) -> Server:
+        if preloads not in self._servers or self._servers[preloads][0].poll() is not None:
+            ours, theirs = socket.socketpair()
+            # -P keeps the current folder off the import path, where a user's onnx.py would get in the way.
+            command = [sys.executable, "-Puc", f"from {__name__} import serve; serve()"]
+            with theirs, log.open("ab") as sink:
+                process = subprocess.Popen(
+                    [*command, str(theirs.fileno()), str(os.getpid()), *preloads],
+                    stdin=subprocess.DEVNULL,
+                    stdout=sink,
+                    stderr=sink,
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=True,
+                )
+            self._servers[preloads] = process, Server(ours, process.wait)
+        return self._servers[preloads][1]
 
 
 def forked(function: Callable[[], T]) -> T:
     """Call a function in a copy of this process, so that neither a crash nor a change reaches the original."""
+    with meanwhile(function) as result:
+        return result()
+
+
+@contextlib.contextmanager
+def meanwhile(function: Callable[[], T]) -> Iterator[Callable[[], T]]:
+    """`forked`, with the caller going on until it asks for the result."""
     ours, theirs = Pipe()
-    parent = os.getpid()
     if gc.isenabled():
         gc.collect()  # or the child would, and a runtime's destructor there waits for threads that were not copied
-    sys.stdout.flush()
-    if (child := os.fork()) == 0:
-        _work(theirs, parent, function)
+    child = _fork(lambda: _work(theirs, function))
     theirs.close()
-
-    def wait() -> int:
-        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-
     try:
         with ours:
-            return _answer(ours, wait, progress, None)
+            yield lambda: _answer(ours, functools.partial(_status, child))
     finally:
         with contextlib.suppress(ChildProcessError):
             if os.waitpid(child, os.WNOHANG)[0] == 0:
                 os.kill(child, signal.SIGKILL)
-                wait()
+                _status(child)
 
 
 def serve() -> None:
-    global _parent
     descriptor, parent, *preloads = sys.argv[1:]
     sys.argv = ["enginesmith"]  # research code parses the command line at import
     _die_with(int(parent))
-    _parent = connection = Connection(int(descriptor))
-    os.set_inheritable(connection.fileno(), False)
     gc.disable()  # importing torch makes a million objects, which the collector would rescan all the while
-    for module in preloads:
-        with contextlib.suppress(ImportError):  # a job that needs it will say so
-            importlib.import_module(module)
-    gc.freeze()
+    for name in preloads:
+        try:
+            found = pkgutil.resolve_name(name if ":" in name else f"{name}:")
+        except ModuleNotFoundError as error:  # a job that needs a missing library will say so
+            if str(error.name).startswith("enginesmith"):
+                raise
+            continue
+        if callable(found):
+            found()
     gc.set_threshold(50_000)
     gc.enable()
-    while True:
-        try:
-            request = connection.recv_bytes()
-        except (EOFError, ConnectionError):
-            os._exit(0)
-        try:
-            connection.send(("result", forked(functools.partial(_perform, request))))
-        except EnginesmithError as error:
-            connection.send(("error", error))
+    _serve(int(descriptor))
 
 
-def _perform(request: bytes) -> Any:
-    job, environment, folder = pickle.loads(request)
+def _serve(descriptor: int) -> NoReturn:
+    gc.freeze()
+    control = socket.socket(fileno=descriptor)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # which reaps them
+    while descriptors := socket.recv_fds(control, 1, 2, socket.MSG_CMSG_CLOEXEC)[1]:
+        _fork(functools.partial(_mind, control, *descriptors))
+        for one in descriptors:
+            os.close(one)
+    os._exit(0)
+
+
+def _mind(control: socket.socket, descriptor: int, offshoot: int | None = None) -> None:
+    """Stands between a server and one worker, to lead its process group and to tell how it died."""
+    control.close()
+    os.setpgid(0, 0)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    connection = Connection(descriptor)
+    connection.send(("group", os.getpid()))
+
+    def work() -> None:
+        _work(connection, lambda: _perform(*connection.recv()))
+        if offshoot is not None:
+            _serve(offshoot)
+
+    status = _status(_fork(work))
+    with contextlib.suppress(ConnectionError):
+        connection.send(("died", status))
+
+
+def _perform(function: bytes, log: Path, scratch: Path, environment: dict[str, str], folder: str) -> Any:
     os.environ.clear()
-    os.environ.update(environment, TMPDIR=str(job.scratch))
+    os.environ.update(environment, TMPDIR=str(scratch))
     os.chdir(folder)
     tempfile.tempdir = None
-    with job.log.open("ab") as sink:
+    with log.open("ab") as sink:
         for descriptor in (1, 2):
             os.dup2(sink.fileno(), descriptor)
     faulthandler.enable()
     try:
-        return pkgutil.resolve_name(job.function)(*job.args)
+        return pickle.loads(function)()
     except ModuleNotFoundError as error:
         lacking = host.install_command(str(error.name).partition(".")[0])
         raise EnginesmithError(
             f"this step needs a full install of Enginesmith. The first package that it lacks: {lacking}"
         ) from error
+
+
+def _fork(function: Callable[[], None]) -> int:
+    parent = os.getpid()
+    sys.stdout.flush()
+    if child := os.fork():
+        return child
+    try:
+        _die_with(parent)
+        function()
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(0)  # some runtimes hang or crash while the interpreter shuts down
+
+
+def _status(child: int) -> int:
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 
 def _die_with(parent: int) -> None:
@@ -185,43 +242,44 @@ def _die_with(parent: int) -> None:
         os._exit(1)
 
 
-def _work(connection: Connection, parent: int, function: Callable[[], Any]) -> NoReturn:
+def _work(connection: Connection, function: Callable[[], Any]) -> None:
     global _parent
     _parent = connection
+    answer: tuple[str, Any]
     try:
-        _die_with(parent)
-        answer: tuple[str, Any]
-        try:
-            answer = ("result", function())
-        except BaseException as error:
-            traceback.print_exc()
-            answer = ("error", error if isinstance(error, EnginesmithError) else EnginesmithError(brief(error)))
-        sys.stdout.flush()
-        connection.send(answer)
-    except BaseException:
+        answer = ("result", function())
+    except BaseException as error:
         traceback.print_exc()
-    finally:
-        os._exit(0)  # some runtimes hang or crash while the interpreter shuts down
+        answer = ("error", error if isinstance(error, EnginesmithError) else EnginesmithError(brief(error)))
+    sys.stdout.flush()
+    connection.send(answer)
 
 
-def _answer(connection: Connection, wait: Callable[[], int], listener: Listener, timeout: float | None) -> Any:
-    deadline = None if timeout is None else time.monotonic() + timeout
+def _answer(
+    connection: Connection, status: Callable[[], int], call: Call | None = None, groups: list[int] | None = None
+) -> Any:
+    start = time.monotonic()
     while True:
-        if not connection.poll(None if deadline is None else max(deadline - time.monotonic(), 0)):
-            raise WorkerLost(f"the worker gave no answer in {timeout:g} s and was stopped; `timeout` sets the limit")
+        if call and not (ready := wait([connection, call.stop], max(start + call.timeout - time.monotonic(), 0))):
+            raise WorkerLost(
+                f"the worker gave no answer in {call.timeout:g} s and was stopped; `timeout` sets the limit"
+            )
+        if call and connection not in ready:
+            raise KeyboardInterrupt
         try:
             kind, content = connection.recv()
-        except (EOFError, ConnectionError):
-            raise WorkerLost(_cause_of_death(wait())) from None
-        if kind == "error":
-            raise content
+        except (EOFError, OSError):
+            kind, content = "died", status()
         if kind == "result":
             return content
-        listener(*content)
+        if kind in ("error", "died"):
+            raise content if kind == "error" else WorkerLost(_cause_of_death(content))
+        if kind == "group" and groups is not None:
+            groups.append(content)
+        else:
+            (call.listener if call else progress)(*content)
 
 
 def _cause_of_death(status: int) -> str:
-    if status == -signal.SIGKILL:
-        return "the worker was killed (SIGKILL), most often for want of memory; lower `dims` or use a larger host"
     how = f"crashed ({signal.Signals(-status).name})" if status < 0 else f"exited with status {status}"
-    return f"the worker {how}; its last words are in deploy.log"
+    return KILLED if status == -signal.SIGKILL else f"the worker {how}; its last words are in deploy.log"

@@ -1,68 +1,80 @@
-"""The bundle: everything that later stages know of a model. None of them needs its code."""
+"""The bundle: what later stages know of a model, apart from its graph. None of them needs its code."""
 
 from __future__ import annotations
 
 import dataclasses
-import itertools
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from enginesmith.config.schema import Accuracy
-from enginesmith.core.precisions import Precision
-from enginesmith.core.records import Exported, Prepared, Signature
-from enginesmith.core.samples import Sample, SampleSet, point_of, within
-from enginesmith.core.storage import GRAPH
-from enginesmith.core.targets import Target
+from enginesmith.core import samples
+from enginesmith.core.precisions import PRECISIONS, Precision
+from enginesmith.core.records import Exported, Parity, Part, Prepared, Signature
+from enginesmith.core.samples import Sample, point_of, within
+from enginesmith.core.storage import Files
 from enginesmith.measure.comparison import Limits
+
+GENERATED = ("samples", "drawn")
+CALIBRATING = ("calibration", "stretched")
+JUDGING = ("held_out", "resized", "evaluation")
 
 
 @dataclass(frozen=True)
 class Bundle:
-    folder: Path
-    exported: Exported
     signature: Signature
     """The model's, or a target's narrower one."""
+    sets: tuple[Files, ...]
+    """Samples, each in a folder named after its role."""
+    noise: Mapping[str, float]
+    parts: Mapping[str, list[Part]]
     accuracy: Accuracy
-    data_folder: Path | None = None
-    prepared: Prepared = field(default_factory=Prepared)
+    scored: bool = False
+    """There is a task metric to take."""
 
-    @property
-    def graph(self) -> Path:
-        return self.folder / GRAPH
+    @classmethod
+    def of(cls, model: Exported, data: Prepared, accuracy: Accuracy, *sets: Files) -> Bundle:
+        scored = bool(data.counts.get("evaluation") and (data.labelled or accuracy.metric))
+        return cls(model.signature, sets, model.noise, model.parts | data.parts, accuracy, scored)
 
-    def narrowed(self, target: Target) -> Bundle:
-        return dataclasses.replace(self, signature=self.signature.narrowed(target))
+    def narrowed(self, dims: Mapping[str, samples.Dim]) -> Bundle:
+        return dataclasses.replace(self, signature=self.signature.narrowed(dims))
+
+    def only(self, *roles: str) -> Bundle:
+        """For a job that needs no more, so that other data and other budgets do not change its key."""
+        sets = tuple(kept for files in self.sets if (kept := files.under(*roles)).hashes)
+        scored, accuracy = self.scored and "evaluation" in roles, self.accuracy
+        budget = {"max_drop": accuracy.max_drop, "metric": accuracy.metric} if scored else {}
+        accuracy = Accuracy.model_construct(max_error=accuracy.max_error, **budget)  # type: ignore[arg-type]
+        return dataclasses.replace(self, sets=sets, accuracy=accuracy, scored=scored)
+
+    def without_metric(self, precision: str, passed: Parity) -> Bundle:
+        """For a host without the user's code or data. What a metric has passed is held to the error that it had."""
+        if self.scored and not self.accuracy.metric:
+            return self
+        accuracy = Accuracy.model_construct(max_error=self.limits(PRECISIONS[precision]).held_to(passed))
+        return dataclasses.replace(self, accuracy=accuracy, scored=False)
 
     def limits(self, precision: Precision) -> Limits:
-        parts = self.exported.parts | self.prepared.parts
-        return Limits(precision, self.exported.noise, self.accuracy.max_error, parts)
+        return Limits(precision, self.noise, self.accuracy.max_error, self.parts)
 
-    @property
-    def scored(self) -> bool:
-        """Whether there is a task metric to take."""
-        return bool(self.prepared.counts.get("evaluation") and (self.prepared.labelled or self.accuracy.metric))
-
-    def samples(self) -> Iterator[Sample]:
-        """The generated samples at sizes that the signature covers."""
-        saved = itertools.chain(SampleSet(self.folder / "samples"), SampleSet(self.folder / "drawn"))
-        return (part for sample in saved for part in self._fitted(sample, whole=sample.kind == "random"))
+    def paths(self, *roles: str) -> list[Path]:
+        return [path for role in roles for files in self.sets for path in files.under(role).paths().values()]
 
     def data(self, *roles: str) -> Iterator[Sample]:
-        """Sets such as `calibration`, `held_out` and `evaluation`, in batches that the signature covers."""
-        saved = (sample for role in roles if self.data_folder for sample in SampleSet(self.data_folder / role))
-        return (part for sample in saved for part in self._fitted(sample, whole=sample.kind == "resized"))
+        """The samples of these roles, in batches that the signature covers."""
+        return (part for sample in samples.read(self.paths(*roles)) for part in self._fitted(sample))
 
-    def batches(self, role: str) -> int:
-        return len(SampleSet(self.data_folder / role)) if self.data_folder else 0
+    def samples(self) -> Iterator[Sample]:
+        return self.data(*GENERATED)
 
     def count(self, sample: Sample) -> int:
         return self.signature.count(point_of(self.signature, sample.inputs))
 
-    def _fitted(self, sample: Sample, whole: bool = False) -> Iterator[Sample]:
-        signature, batch = self.signature, self.signature.batch
+    def _fitted(self, sample: Sample) -> Iterator[Sample]:
+        signature, batch, whole = self.signature, self.signature.batch, sample.kind in ("random", "resized")
         point = point_of(signature, sample.inputs)
         if within(point, signature.dims):
             yield sample

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -15,8 +15,8 @@ import numpy as np
 from enginesmith import backends
 from enginesmith.core import host
 from enginesmith.core.records import Signature, Trial, Tuning
-from enginesmith.core.samples import SampleSet, corner
-from enginesmith.core.targets import Target
+from enginesmith.core.samples import Sample, corner
+from enginesmith.core.targets import Setup
 from enginesmith.measure import timing
 
 LEAST_ROUNDS = 12
@@ -46,27 +46,31 @@ def ratio(times: np.ndarray, first: int, second: int) -> tuple[float, float]:
     return float(np.median(ratios)), float(ratios[max(int(len(ratios) / 2 - np.sqrt(len(ratios))), 0)])
 
 
-def race_engines(engines: Sequence[tuple[Path, Target, Signature, Path]], seconds: float) -> np.ndarray:
-    """Each (artifact, target, signature, samples) at its smallest batch, and last a yardstick that uses no runtime."""
+def race_engines(engines: Sequence[tuple[Path, Setup, Signature, Iterable[Sample]]], seconds: float) -> np.ndarray:
+    """Each (artifact, setup, signature, samples) at its smallest batch, and last a yardstick that uses no runtime."""
     with contextlib.ExitStack() as stack:
         calls: list[Callable[[], Any]] = []
-        for artifact, target, signature, samples in engines:
-            runner = stack.enter_context(backends.backend(target.backend).open_artifact(artifact, target))
-            calls.append(functools.partial(runner, timing.workload(signature, SampleSet(samples))[0][1]))
+        for artifact, setup, signature, samples in engines:
+            runner = stack.enter_context(backends.driver(setup).open_artifact(artifact, setup))
+            calls.append(functools.partial(runner, timing.workload(signature, samples)[0][1]))
         values = np.random.default_rng(0).random(1 << 16, np.float32)
         return race([*calls, lambda: np.sort(values)], seconds)
 
 
 def challenge(
-    field: Sequence[tuple[str, Path, Target]], signature: Signature, samples: Path, seconds: float, throughput: bool
+    field: Sequence[tuple[str, Path, Setup]],
+    signature: Signature,
+    samples: Iterable[Sample],
+    seconds: float,
+    throughput: bool,
 ) -> Tuning:
-    """Each (name, file, target) against the first, at the `opt` sizes. At most one wins."""
+    """Each (name, file, setup) against the first, at the `opt` sizes. At most one wins."""
     opt = corner(signature.dims, "opt")
-    inputs = timing.workload(signature, SampleSet(samples), [opt[signature.batch]] if signature.batch else ())[0][1]
+    inputs = timing.workload(signature, samples, [opt[signature.batch]] if signature.batch else ())[0][1]
     with contextlib.ExitStack() as stack:
         calls: list[Callable[[], Any]] = []
-        for _, path, target in field:
-            runner = stack.enter_context(backends.backend(target.backend).open_artifact(path, target, throughput))
+        for _, path, setup in field:
+            runner = stack.enter_context(backends.driver(setup).open_artifact(path, setup, throughput))
             if throughput:
                 pool = stack.enter_context(ThreadPoolExecutor(runner.concurrency))
                 calls.append(lambda r=runner, p=pool: list(p.map(r, [inputs] * 2 * host.cores())))  # type: ignore[misc]

@@ -16,8 +16,8 @@ from enginesmith.config.schema import Benchmark
 from enginesmith.core import host
 from enginesmith.core.errors import ConfigError, suggest
 from enginesmith.core.records import Measured, Percentiles, Point, Signature, TensorSpec, Timing
-from enginesmith.core.samples import Arrays, Sample, SampleSet, corner, describe, generate, point_of
-from enginesmith.core.targets import Dim, Target
+from enginesmith.core.samples import Arrays, Sample, corner, describe, generate, point_of
+from enginesmith.core.targets import Dim, Setup
 from enginesmith.cuda import clocks
 from enginesmith.jobs import workers
 
@@ -121,30 +121,30 @@ def throughput(runner: Any, point: Point, inputs: Arrays, count: int, options: B
 
 
 def benchmark(
-    artifact: Path, target: Target, signature: Signature, samples: Path | None, options: Benchmark
+    artifact: Path, setup: Setup, signature: Signature, samples: Iterable[Sample], options: Benchmark
 ) -> Measured:
-    backend, result = backends.backend(target.backend), Measured()
-    work = workload(signature, SampleSet(samples) if samples else (), options.batches)
+    backend, result = backends.driver(setup), Measured()
+    work = workload(signature, samples, options.batches)
     start = time.perf_counter()
-    with backend.open_artifact(artifact, target) as runner:
+    with backend.open_artifact(artifact, setup) as runner:
         result.load_ms = (time.perf_counter() - start) * 1e3
         result.first_call_ms = repeat(lambda: runner(work[0][1]), 0, 1)[0]
         result.timings = [latency(runner, point, inputs, signature.count(point), options) for point, inputs in work]
-        result.conditions = {"calls": "back to back", **runner.details(), **gpu_conditions(target)}
+        result.conditions = {"calls": "back to back", **runner.details(), **gpu_conditions(setup)}
         result.peak_memory_bytes = _peak_memory()
     if options.concurrency:
-        with backend.open_artifact(artifact, target, throughput=True) as runner:
+        with backend.open_artifact(artifact, setup, throughput=True) as runner:
             if runner.concurrency > 1:
-                point, inputs = work[-1 if target.device_kind == "cuda" else 0]
+                point, inputs = work[-1 if setup.device_kind == "cuda" else 0]
                 result.timings.append(throughput(runner, point, inputs, signature.count(point), options))
     return result
 
 
 def benchmark_file(
-    artifact: Path, target: Target, given: dict[str, list[int]], options: Benchmark
+    artifact: Path, setup: Setup, given: dict[str, list[int]], options: Benchmark
 ) -> tuple[Signature, Measured]:
     """A dynamic first axis is a batch, of 1 unless `batches` says more. Other dynamic sizes must be given."""
-    with backends.backend(target.backend).open_artifact(artifact, target) as runner:
+    with backends.driver(setup).open_artifact(artifact, setup) as runner:
         declared = runner.input_shapes()
     for name in given.keys() - declared.keys():
         raise ConfigError(f"--shape {name}: the file has no such input; {suggest(name, declared)}")
@@ -158,11 +158,11 @@ def benchmark_file(
         {"batch": Dim(min=1, max=max(options.batches, default=1))} if any("batch" in s.shape for s in specs) else {}
     )
     signature = Signature(inputs=specs, dims=batches)
-    return signature, benchmark(artifact, target, signature, None, options)
+    return signature, benchmark(artifact, setup, signature, (), options)
 
 
-def gpu_conditions(target: Target) -> dict[str, Any]:
-    card = cuda.find_card(target) if target.device_kind == "cuda" else ""
+def gpu_conditions(setup: Setup) -> dict[str, Any]:
+    card = cuda.find_card(setup) if setup.device_kind == "cuda" else ""
     return {} if isinstance(card, str) else {"gpu": card.kind, "transfers": "included", **clocks.readings(card.bus)}
 
 

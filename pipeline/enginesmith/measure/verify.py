@@ -9,25 +9,25 @@ from enginesmith.core.errors import listing
 from enginesmith.core.precisions import FP16, PRECISIONS, Precision
 from enginesmith.core.records import Verdict
 from enginesmith.core.samples import corner, describe
-from enginesmith.core.targets import Target
+from enginesmith.core.targets import Setup
 from enginesmith.jobs import workers
 from enginesmith.measure.accuracy import Scores
-from enginesmith.measure.bundle import Bundle
+from enginesmith.measure.bundle import JUDGING, Bundle
 from enginesmith.measure.comparison import Comparison, Run
 
 
-def verify_artifact(artifact: Path, target: Target, bundle: Bundle) -> Verdict:
+def verify_artifact(artifact: Path, setup: Setup, bundle: Bundle) -> Verdict:
     """Run the saved file on its own runtime."""
-    options, precision = target.options, PRECISIONS[target.precision]
-    relaxed = getattr(options, "tf32", False) or getattr(options, "inference_precision", None) in ("bf16", "f16")
-    with backends.backend(target.backend).open_artifact(artifact, target) as runner:
+    precision, form = PRECISIONS[setup.precision], backends.form(setup)
+    relaxed = backends.named(setup.backend).relaxed(setup)
+    with backends.driver(setup).open_artifact(artifact, setup) as runner:
         verdict = verify(runner, bundle, FP16 if relaxed and precision.exact else precision)
         verdict.runtime = runner.details()
-    verdict.parity.ran_on = f"{target.backend} on {target.device}"
+    verdict.parity.ran_on = f"{setup.backend} on {setup.device}"
     kernels = verdict.runtime.get("kernels")
-    if target.precision == "int8" and target.device_kind == "cpu" and kernels and not {"i8", "u8"} & kernels.keys():
+    if form.graph == "quantised" and setup.device_kind == "cpu" and kernels and not {"i8", "u8"} & kernels.keys():
         verdict.failure = verdict.failure or f"no layer runs on an INT8 kernel ({kernels}), so this is not INT8"
-    if target.precision == "fp16" and target.device_kind == "cpu":
+    if form.graph == "rounded" and setup.device_kind == "cpu":
         verdict.parity.notes.append(
             f"on this CPU FP16 is storage; it computes in {verdict.runtime.get('computes_in', 'f32')}"
         )
@@ -39,7 +39,7 @@ def verify(run: Run, bundle: Bundle, precision: Precision) -> Verdict:
         bundle.limits(precision), bundle.signature, Scores(bundle.accuracy) if bundle.scored else None
     )
     comparison.run(run, bundle.samples())
-    for done, sample in enumerate(bundle.data("held_out", "resized", "evaluation"), 1):
+    for done, sample in enumerate(bundle.data(*JUDGING), 1):
         comparison.run(run, [sample])
         workers.progress(f"{done} batches")
     verdict = comparison.verdict()

@@ -12,7 +12,7 @@ from typing import Any
 
 from enginesmith.core import host
 from enginesmith.core.errors import ConfigError, EnginesmithError, brief, listing
-from enginesmith.core.targets import Target
+from enginesmith.core.targets import Setup
 from enginesmith.cuda import is_of_type
 from enginesmith.nightly.plan import Ray
 
@@ -21,18 +21,12 @@ _PATIENCE = 60  # seconds that a job waits once the last node that could run it 
 
 
 @dataclass(frozen=True)
-class Place:
+class Kind:
     """The nodes with one resource, and what a job asks for to have its processor alone."""
 
     resource: str
     amount: float
     gpus: int = 0
-
-
-@dataclass(frozen=True)
-class Job:
-    reference: Any
-    place: Place
 
 
 @contextlib.contextmanager
@@ -63,7 +57,7 @@ class Cluster:
     def _nodes(self) -> list[dict[str, float]]:
         return [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
 
-    def place(self, target: Target) -> Place | None:
+    def kind_for(self, target: Setup) -> Kind | None:
         """None for a target that stays on this host."""
         nodes = self._nodes()
         if target.device_kind == "cuda":
@@ -82,29 +76,26 @@ class Cluster:
         if not holders:
             raise EnginesmithError(f"no node of the Ray cluster has the resource {resource}; correct ray.cpu_resource")
         if resource.startswith(_TYPE) and all(node.get("GPU") for node in holders):
-            return Place(resource, 0.001, gpus=1)
-        return Place(resource, min(node[resource] for node in holders))
+            return Kind(resource, 0.001, gpus=1)
+        return Kind(resource, min(node[resource] for node in holders))
 
-    def start(self, place: Place, function: Callable[..., Any], *args: Any) -> Job:
-        needs = {"num_cpus": 0, "num_gpus": place.gpus, "resources": {place.resource: place.amount}}
-        task = self._ray.remote(**needs, max_retries=self._settings.retries)(_answer)
-        return Job(task.remote(function, *args), place)
-
-    def finish(self, job: Job, deadline: float | None) -> tuple[Any, str]:
-        """The job's result and its node's id. `deadline` is on the monotonic clock."""
+    def call(self, kind: Kind, deadline: float, function: Callable[..., Any], *args: Any) -> tuple[Any, str]:
+        """The function's result and its node's id. `deadline` is on the monotonic clock."""
         ray, seen = self._ray, time.monotonic()
-        while not ray.wait([job.reference], timeout=1)[0]:
+        needs = {"num_cpus": 0, "num_gpus": kind.gpus, "resources": {kind.resource: kind.amount}}
+        reference = ray.remote(**needs, max_retries=self._settings.retries)(_answer).remote(function, *args)
+        while not ray.wait([reference], timeout=1)[0]:
             now = time.monotonic()
-            seen = now if any(job.place.resource in node for node in self._nodes()) else seen
-            if (late := deadline is not None and now > deadline) or now - seen > _PATIENCE:
-                ray.cancel(job.reference, force=True)
+            seen = now if any(kind.resource in node for node in self._nodes()) else seen
+            if (late := now > deadline) or now - seen > _PATIENCE:
+                ray.cancel(reference, force=True)
                 raise EnginesmithError(
                     "the node gave no answer within the plan's job_timeout"
                     if late
-                    else f"the last node with {job.place.resource} has left the Ray cluster"
+                    else f"the last node with {kind.resource} has left the Ray cluster"
                 )
         try:
-            result, node = ray.get(job.reference)
+            result, node = ray.get(reference)
         except ray.exceptions.RayTaskError as error:
             raise EnginesmithError(
                 f"the node failed ({brief(error.cause, 200)}); it needs this release of Enginesmith and the runtime"

@@ -1,107 +1,101 @@
-"""A deploy whose engines are built, verified and timed on the nodes of a cluster. Their graphs are finished here."""
+"""A node of the cluster as a place to run jobs. It shares no disk and has no model code, so files travel as bytes."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import dataclasses
+import socket
+import tempfile
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from enginesmith.config.schema import Config
-from enginesmith.core import folders, storage
-from enginesmith.core.errors import EnginesmithError
-from enginesmith.core.records import Report, TargetReport
-from enginesmith.jobs.run import Run
-from enginesmith.nightly import errands, gates
-from enginesmith.nightly.cluster import Cluster, Job, Place
-from enginesmith.runtime.engine import check_files, read_report
-from enginesmith.stages import engines
-from enginesmith.stages.deploy import Deploy
-from enginesmith.stages.engines import Outcome
-
-_OF_THIS_HOST = ("device", "gpu", "optional", "options")
+import enginesmith
+from enginesmith import cuda
+from enginesmith.core import folders, host
+from enginesmith.core.errors import EnginesmithError, brief
+from enginesmith.core.storage import Files
+from enginesmith.core.targets import Setup
+from enginesmith.jobs.cache import Entry
+from enginesmith.jobs.job import Job, R, with_leaves
+from enginesmith.jobs.run import Progress, Run, started
+from enginesmith.nightly.cluster import Cluster, Kind
+from enginesmith.runtime.engine import check_files
 
 
-class FleetDeploy(Deploy):
-    def __init__(self, run: Run, config: Config, cluster: Cluster) -> None:
-        super().__init__(run, config, config.targets, remeasure=True)
-        self.cluster = cluster
-        self.places: dict[str, Place] = {}
-        self._jobs: dict[str, Job] = {}
+@dataclass
+class Parcel:
+    """`Files` on their way."""
 
-    def prepare(self) -> None:
-        self.each(self._place)
-        if all(outcome.report.reason for outcome in self.outcomes):
-            raise EnginesmithError(self.outcomes[0].report.reason)
-        super().prepare()
+    files: Files
+    contents: dict[str, bytes]
 
-    def _place(self, outcome: Outcome) -> None:
-        """A metric is the user's code, and only the real engine shows what OpenVINO's lower precisions do to it."""
-        target = outcome.target
-        if not (self.config.accuracy.metric and target.device_kind == "cpu") and (place := self.cluster.place(target)):
-            self.places[target.name] = place
+    @classmethod
+    def of(cls, files: Files) -> Parcel:
+        return cls(files, {name: path.read_bytes() for name, path in files.paths().items()})
 
-    def finish_graph(self, outcome: Outcome) -> None:
-        if not outcome.report.reason:
-            super().finish_graph(outcome)
-
-    def make_engines(self, outcomes: list[Outcome] | None = None) -> None:
-        outcomes = self.with_graphs() if outcomes is None else outcomes
-        away = [outcome for outcome in outcomes if outcome.target.name in self.places]
-        self.each(self._send, away)
-        self.each(self._receive, [outcome for outcome in away if outcome.target.name in self._jobs])
-        # Afterwards, since this host may be one of the nodes, and no benchmark runs beside a build.
-        super().make_engines([outcome for outcome in outcomes if outcome not in away])
-
-    def _send(self, outcome: Outcome) -> None:
-        target, record, bundle = outcome.target, outcome.report, self.bundle
-        engines.prove_graph(self.run, outcome, bundle.narrowed(target), self.digests, outcome.files[str(record.graph)])
-        files = {name: path for name, path in self.files.items() if not name.startswith("bundle/model.onnx")}
-        if bundle.data_folder and (evaluation := bundle.data_folder / "evaluation").is_dir():
-            files |= {f"bundle/data/evaluation/{name}": evaluation / name for name in storage.files_in(evaluation)}
-        content = {name: path.read_bytes() for name, path in (files | outcome.files).items()}
-        content["report.json"] = _alone(self.report, record.model_copy(update={"status": "skipped"}))
-        errand = self._errand(content, record)
-        self._jobs[target.name] = self.cluster.start(
-            self.places[target.name], errands.make, errand, self.config.benchmark
-        )
-
-    def _receive(self, outcome: Outcome) -> None:
-        target, sent = outcome.target, outcome.report
-        with self.run.step(f"{target.name}: on {self.places[target.name].resource}"):
-            made, node = self.cluster.finish(self._jobs[target.name], self.run.deadline)
-        with self.run.log.open("a", encoding="utf-8") as log:
-            print(f"\n==== {target.name} on the node {made.host['name']}\n{made.log}", file=log)
-        outcome.report = made.record.model_copy(update={key: getattr(sent, key) for key in _OF_THIS_HOST})
-        outcome.report.node = made.host | {"id": node, "resource": self.places[target.name].resource}
-        if made.record.status == "failed" or (made.record.status == "skipped" and not target.optional):
-            raise EnginesmithError(f"on the node {made.host['name']}: {made.record.reason}")
-        home = self.run.cache.scratch / "received"
-        for name, content in made.files.items():
-            outcome.files[name] = path = folders.inside(home, name)
-            path.parent.mkdir(parents=True, exist_ok=True)
+    def opened(self, scratch: Path) -> Files:
+        home = Path(tempfile.mkdtemp(dir=scratch))
+        for name, content in self.contents.items():
+            (path := folders.inside(home, name)).parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(content)
-        check_files(home, {name: made.record.files[name] for name in made.files})
-
-    def race(self, contestants: Iterable[Path], name: str, seconds: float) -> Any:
-        if name not in self.places:
-            return gates.race_here(self.run, contestants, name, seconds)
-        content, homes = dict[str, bytes](), []
-        for index, folder in enumerate(contestants):
-            report = read_report(folder)
-            record = next(target for target in report.targets if target.name == name)
-            names = [*record.files, *(file for file in report.files if file.startswith("bundle/samples/"))]
-            content |= {f"{index}/{file}": (folder / file).read_bytes() for file in names}
-            content[f"{index}/report.json"] = _alone(report, record)
-            homes.append(str(index))
-        tonight = next(outcome.report for outcome in self.outcomes if outcome.target.name == name)
-        job = self.cluster.start(self.places[name], errands.race, self._errand(content, tonight), homes, seconds)
-        return self.cluster.finish(job, self.run.deadline)[0]
-
-    def _errand(self, content: dict[str, bytes], record: TargetReport) -> errands.Errand:
-        plugins = {f"{errands.PLUGINS}/{Path(path).name}": Path(path) for path in record.options.get("plugins", ())}
-        content |= {name: path.read_bytes() for name, path in plugins.items()}
-        return errands.Errand(content, record.name, self.config.timeout, self.run.cache.force)
+        check_files(home, dict(self.files.hashes))
+        return dataclasses.replace(self.files, folder=home)
 
 
-def _alone(report: Report, record: TargetReport) -> bytes:
-    return report.model_copy(update={"targets": [record]}).model_dump_json(fallback=str).encode()
+@dataclass
+class Node:
+    run: Run
+    cluster: Cluster
+    kind: Kind
+    node: dict[str, Any] = field(default_factory=dict)
+    """The one that ran the last job."""
+
+    def do(self, job: Job[R], title: str = "") -> Entry[R]:
+        run, parcels = self.run, dict[str, Parcel]()
+
+        def pack(leaf: Any) -> Any:
+            for path in getattr(leaf.options, "plugins", ()) if isinstance(leaf, Setup) else ():
+                parcels[str(path)] = Parcel.of(Files(path.parent, {path.name: run.cache.hash(path)}, path.name))
+            if isinstance(leaf, Files):
+                parcels[leaf.digest] = Parcel.of(leaf)
+
+        with_leaves(job, pack)
+        with run.step(f"{title or type(job).__name__.lower()} on {self.kind.resource}"):
+            settings = enginesmith.__version__, run.timeout, run.cache.force
+            answer, node = self.cluster.call(self.kind, run.deadline, _on_the_node, job, title, parcels, *settings)
+        result, parcel, there, log = answer
+        self.node = there | {"id": node, "resource": self.kind.resource}
+        run.note(f"\n==== {title} on the node {there['name']}\n{log}")
+        if isinstance(result, EnginesmithError):
+            raise EnginesmithError(f"on the node {there['name']}: {result}")
+        return Entry(result, parcel.opened(run.cache.scratch))
+
+
+def _on_the_node(
+    job: Job[Any], title: str, parcels: dict[str, Parcel], release: str, timeout: float, force: bool
+) -> tuple[Any, Parcel, dict[str, Any], str]:
+    if release != enginesmith.__version__:
+        raise EnginesmithError(f"the node has Enginesmith {enginesmith.__version__}; install {release} there")
+    try:
+        with started(Progress(), "fleet", timeout, force) as run:
+            run.proves_anew, here = True, {key: parcel.opened(run.cache.scratch) for key, parcel in parcels.items()}
+            try:
+                entry = run.do(with_leaves(job, lambda leaf: _settled(leaf, here)), title)
+            except EnginesmithError as error:
+                entry = Entry(error)
+            there = host.describe() | {"name": socket.gethostname()}
+            return entry.result, Parcel.of(entry.files), there, run.log.read_text("utf-8", "replace")
+    except OSError as error:
+        raise EnginesmithError(f"the node {socket.gethostname()} failed: {brief(error)}") from error
+
+
+def _settled(leaf: Any, here: dict[str, Files]) -> Any:
+    """Ray shows a job only the GPU that it was given, and has chosen its type already."""
+    if isinstance(leaf, Files):
+        return dataclasses.replace(leaf, folder=here[leaf.digest].folder)
+    if not isinstance(leaf, Setup) or leaf.device_kind != "cuda":
+        return leaf
+    if plugins := getattr(leaf.options, "plugins", None):
+        leaf = leaf.with_options({"plugins": [here[str(path)].path for path in plugins]})
+    any_card = leaf.changed(device="cuda", gpu=None)  # with no working card, a backend may still build ahead of time
+    return any_card if isinstance(cuda.find_card(any_card), str) else leaf.changed(device="cuda")

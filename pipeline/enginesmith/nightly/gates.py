@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from enginesmith import backends
+from enginesmith.core import samples
 from enginesmith.core.errors import EnginesmithError, listing
-from enginesmith.core.records import TargetReport
-from enginesmith.jobs.run import Run
+from enginesmith.core.records import Signature, TargetReport
+from enginesmith.core.storage import Files
+from enginesmith.core.targets import Setup
+from enginesmith.jobs.job import Job, Needs, Place
 from enginesmith.measure import racing
 from enginesmith.nightly.history import Result, differences
 from enginesmith.nightly.plan import Gates
-from enginesmith.runtime.engine import check_files, read_report
+from enginesmith.runtime.engine import read_report, settings_of, stored_files
+from enginesmith.stages import servers
+from enginesmith.stages.bench import samples_in
 
 RACES = 3  # a slowdown counts only if every one of them shows it
 # The yardstick is another kind of work than an engine's, so it tracks the machine's drift only roughly.
@@ -21,29 +26,37 @@ _YARDSTICK_SLACK = 0.15
 _GATED = {"max_size_growth": "size_bytes", "max_accuracy_drop": "accuracy", "max_error_growth": "error"}
 
 
-Race = Callable[[list[Path], str, float], Any]  # output folders, a target's name and seconds, to `racing.race`'s times
+class Race(Job[Any]):
+    """Gives `racing.race`'s times."""
+
+    field: tuple[tuple[Files, Setup, Signature, Files], ...]
+    seconds: float
+
+    def needs(self) -> Needs:
+        return Needs(servers.RUNTIME, alone=True)
+
+    def run(self, folder: Path) -> Any:
+        field = [
+            (one.path, setup, sizes, samples.read(saved.paths().values())) for one, setup, sizes, saved in self.field
+        ]
+        return racing.race_engines(field, self.seconds)
 
 
-def race_here(run: Run, folders: Iterable[Path], name: str, seconds: float) -> Any:
+def race(place: Place, folders: Iterable[Path], name: str, seconds: float) -> Any:
     field = []
     for folder in folders:
         report = read_report(folder)
         record = next(target for target in report.targets if target.name == name)
-        check_files(folder, record.files)
-        signature = report.signature.narrowed(record.target())
-        field.append((folder / str(record.artifact), record.target(), signature, folder / "bundle/samples"))
-    return run.call("measure.racing:race_engines", field, seconds)
+        engine, saved = (
+            stored_files(folder, record.files, record.artifact),
+            samples_in(folder / "bundle").under("samples"),
+        )
+        field.append((engine, settings_of(record).setup, report.signature.narrowed(record.dims), saved))
+    return place.do(Race(tuple(field), seconds), f"{name}: race").result
 
 
 def judge(
-    run: Run,
-    gates: Gates,
-    store: Path,
-    out: Path,
-    target: TargetReport,
-    tonight: Result,
-    earlier: list[Result],
-    race: Race | None = None,
+    place: Place, gates: Gates, store: Path, out: Path, target: TargetReport, tonight: Result, earlier: list[Result]
 ) -> str | None:
     """Why tonight's engine may not be promoted. `earlier` is the promoted result and the baseline, or is empty."""
     for old in earlier:
@@ -56,10 +69,7 @@ def judge(
         field, rivals = field[:1], []
     for attempt in range(RACES):
         try:
-            with run.step(f"{target.name}: race"):
-                times = (race or functools.partial(race_here, run))(
-                    field, target.name, gates.race_seconds * (attempt + 1)
-                )
+            times = race(place, field, target.name, gates.race_seconds * (attempt + 1))
         except (EnginesmithError, OSError) as error:
             return f"it cannot be raced: {error}" + (". Run the night with --accept to start anew" if rivals else "")
         tonight.relative_latency, surely = racing.ratio(times, 0, -1)
@@ -88,7 +98,7 @@ def judge(
 def _can_race(target: TargetReport, tonight: Result, earlier: list[Result]) -> bool:
     """A plan of another TensorRT release does not load, so then only the yardstick can tell."""
     runtime = f"{target.backend} version"
-    return not target.backend.startswith("tensorrt") or all(
+    return "version" not in backends.named(target.backend).tied_to(settings_of(target).options) or all(
         old.makings.get(runtime) == tonight.makings.get(runtime) for old in earlier
     )
 

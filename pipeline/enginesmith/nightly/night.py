@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import subprocess
 import time
 from dataclasses import dataclass
@@ -12,20 +13,25 @@ from filelock import FileLock
 
 from enginesmith.config.reading import Document, read_config
 from enginesmith.config.schema import Config
+from enginesmith.config.targets import Target
 from enginesmith.core import storage
 from enginesmith.core.errors import EnginesmithError
+from enginesmith.core.precisions import PRECISIONS
 from enginesmith.core.records import Report, TargetReport
-from enginesmith.jobs.run import Progress, started
+from enginesmith.jobs.job import Place
+from enginesmith.jobs.run import Progress, Run, started
 from enginesmith.jobs.workers import Pool
+from enginesmith.measure.bundle import Bundle
 from enginesmith.nightly import gates, store, summaries
 from enginesmith.nightly.cluster import Cluster, connected
-from enginesmith.nightly.fleet import FleetDeploy
+from enginesmith.nightly.fleet import Node
 from enginesmith.nightly.history import History, Result
 from enginesmith.nightly.plan import Plan
 from enginesmith.report import secrets
 from enginesmith.runtime import ranking
+from enginesmith.runtime.engine import settings_of
 from enginesmith.stages import output
-from enginesmith.stages.deploy import Deploy
+from enginesmith.stages.deploy import execute
 
 
 @dataclass
@@ -43,22 +49,20 @@ class Night:
     def job(self, config: Config) -> list[Result]:
         out = self.plan.store / "nights" / str(self.number) / config.name
         with started(self.progress, config.name, config.timeout, self.force, self.pool) as run:
-            run.deadline = time.monotonic() + self.plan.job_timeout
-            work = (
-                FleetDeploy(run, config, self.cluster)
-                if self.cluster
-                else Deploy(run, config, config.targets, remeasure=True)
-            )
-            race = work.race if isinstance(work, FleetDeploy) else None
-            work.execute()
+            run.deadline, run.proves_anew = time.monotonic() + self.plan.job_timeout, True
+            work = execute(run, config, config.targets, functools.partial(self._place, run, config))
             report = work.report
-            results = [self._recorded(report, target, work.digests) for target in report.targets if report.inputs]
+            results = [
+                self._recorded(report, target, work.bundles.get(target.name))
+                for target in report.targets
+                if report.inputs
+            ]
             for target, result in zip(report.targets, results):
                 report.warnings += [f"{target.name}: {note}" for note in self._not_applied(target, result)]
             for warning in report.warnings:
                 with run.step(config.name) as notes:
                     notes.append(f"warning: {warning}")
-            out = output.publish(out, report, work.files | {"deploy.log": run.log}, run.cache)
+            out = output.publish(out, report, work.files, run.cache)
             if not report.inputs:
                 return [Result(night=self.number, config=config.name, reason=report.reason)]
             for target, result in zip(report.targets, results):
@@ -67,9 +71,8 @@ class Night:
                 earlier = self._earlier(result)
                 result.baseline = not earlier
                 try:
-                    result.reason = gates.judge(
-                        run, self.plan.gates, self.plan.store, out, target, result, earlier, race
-                    )
+                    place = self._place(run, config, settings_of(target))
+                    result.reason = gates.judge(place, self.plan.gates, self.plan.store, out, target, result, earlier)
                     if result.reason is None:
                         store.keep(self.plan.store, out, report, target)
                 except EnginesmithError as error:
@@ -77,6 +80,12 @@ class Night:
                 if result.reason:
                     result.outcome, result.baseline = "failed", False
         return results
+
+    def _place(self, run: Run, config: Config, target: Target) -> Place:
+        """A metric is the user's code, and only the real engine shows what a CPU's lower precisions do to it."""
+        if self.cluster is None or (config.accuracy.metric and target.device_kind == "cpu"):
+            return run
+        return Node(run, self.cluster, kind) if (kind := self.cluster.kind_for(target)) else run
 
     def _earlier(self, result: Result) -> list[Result]:
         """What a result is held to."""
@@ -94,7 +103,7 @@ class Night:
             f"no gate was applied: night {old.night} ran on other hardware ({old.hardware})" for old in elsewhere[-1:]
         ]
 
-    def _recorded(self, report: Report, target: TargetReport, digests: dict[str, str]) -> Result:
+    def _recorded(self, report: Report, target: TargetReport, bundle: Bundle | None) -> Result:
         host = target.node or report.host
         cpu, outcome = (
             host["cpu"],
@@ -103,7 +112,9 @@ class Night:
         makings = {f"{name} version": version for name, version in (report.host["versions"] | host["versions"]).items()}
         makings |= {f"{target.backend} version": target.version, "commit": self.revision, "model": report.model_hash}
         makings |= {"options": target.options, "precision": target.precision}
-        makings["data"] = digests.get("calibration data") if target.precision == "int8" else None
+        makings["data"] = None
+        if bundle and PRECISIONS[target.precision].calibrated:
+            makings["data"] = next(files.digest for files in bundle.only("calibration").sets)
         figures = {
             "hardware": target.hardware or f"{cpu['name']}, {cpu['cores']} cores, {' '.join(cpu['features'])}",
             "outcome": "stand-in" if target.stand_ins and target.artifact else outcome,

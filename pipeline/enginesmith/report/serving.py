@@ -8,18 +8,14 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from enginesmith import backends
 from enginesmith.core import storage
 from enginesmith.core.errors import ConfigError, EnginesmithError, suggest
 from enginesmith.core.records import Report, Signature, Stored, TargetReport, TensorSpec
 from enginesmith.runtime import ranking
 from enginesmith.runtime.engine import check_files, host_reports, read_report, settings_of
 
-SERVERS = {"triton": ("onnxruntime", "openvino", "tensorrt"), "ovms": ("openvino",)}
-_PLATFORMS = {
-    "onnxruntime": 'platform: "onnxruntime_onnx"',
-    "openvino": 'backend: "openvino"',
-    "tensorrt": 'platform: "tensorrt_plan"',
-}
+SERVERS = ("triton", "ovms")
 
 
 class Manifest(Stored):
@@ -63,7 +59,7 @@ def triton_config(name: str, target: TargetReport, signature: Signature) -> str:
 
     lines = [
         f"name: {_quoted(name)}",
-        _PLATFORMS[target.backend],
+        backends.named(target.backend).servers["triton"],
         f"max_batch_size: {batch.max if batch and batched else 0}",
     ]
     lines += [port("input", spec) for spec in signature.inputs] + [port("output", spec) for spec in signature.outputs]
@@ -78,10 +74,11 @@ def _choose(folder: Path, report: Report, server: str, name: str | None, allow_s
     if name is not None and name not in (names := [target.name for target in report.targets]):
         raise ConfigError(f"{folder} has no target '{name}'; {suggest(name, names)}")
     every = [*(target for _, added in host_reports(folder, report) for target in added.targets), *report.targets]
-    fitting = [t for t in ranking.by_latency(every) if t.backend in SERVERS[server] and name in (None, t.name)]
+    served = [one for one in backends.names() if server in backends.named(one).servers]
+    fitting = [t for t in ranking.by_latency(every) if t.backend in served and name in (None, t.name)]
     if not fitting:
         raise EnginesmithError(
-            f"{name or folder} has no verified engine of {' or '.join(SERVERS[server])}, which is what {server} serves"
+            f"{name or folder} has no verified engine of {' or '.join(served)}, which is what {server} serves"
         )
     if fitting[0].stand_ins and not allow_stand_ins:
         raise EnginesmithError(
@@ -94,14 +91,16 @@ def package(folder: Path, out: Path, server: str, name: str | None = None, allow
     report = read_report(folder)
     target = _choose(folder, report, server, name, allow_stand_ins)
     check_files(folder, target.files)
-    home, signature = out / report.name, report.signature.narrowed(settings_of(target))
+    home, signature = out / report.name, report.signature.narrowed(settings_of(target).dims)
     if home.exists():
         raise ConfigError(f"{home} exists already; remove it, or choose another --out")
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out, prefix=".") as scratch:
         staging = Path(scratch) / report.name
         # With a side file of weights, Triton wants model.onnx to be a folder.
-        version = staging / ("1/model.onnx" if target.backend == "onnxruntime" and len(target.files) > 1 else "1")
+        version = staging / (
+            "1/model.onnx" if backends.named(target.backend).runs_graphs and len(target.files) > 1 else "1"
+        )
         version.mkdir(parents=True)
         for file in target.files:
             shutil.copyfile(folder / file, version / Path(file).name.replace(".engine", ".plan"))

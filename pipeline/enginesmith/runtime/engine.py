@@ -14,11 +14,11 @@ import numpy as np
 from pydantic import ValidationError
 
 from enginesmith import backends
+from enginesmith.config.targets import Target
 from enginesmith.core import folders, host, storage
 from enginesmith.core.errors import ConfigError, EnginesmithError, listing, suggest
 from enginesmith.core.records import Report, Signature, TargetReport
 from enginesmith.core.samples import Arrays, point_of
-from enginesmith.core.targets import Target
 from enginesmith.runtime import ranking
 
 _SETTLING_SECONDS = 0.1
@@ -145,6 +145,13 @@ def check_files(folder: Path, hashes: dict[str, str]) -> None:
             raise EnginesmithError(f"{path} {state}. Copy the folder again, or deploy again")
 
 
+def stored_files(folder: Path, hashes: dict[str, str], main: str | None) -> storage.Files:
+    """A stored graph or engine, which must be as it was."""
+    check_files(folder, hashes)
+    path = folders.inside(folder, str(main))
+    return storage.Files(path.parent, {Path(name).name: digest for name, digest in hashes.items()}, path.name)
+
+
 def load(
     folder: str | os.PathLike[str],
     target: str | None = None,
@@ -175,10 +182,8 @@ def load(
                 continue
             assert settings is not None
             check_files(root, record.files)
-            runner = backends.backend(record.backend).open_artifact(
-                folders.inside(root, str(record.artifact)), settings
-            )
-            return Engine(runner, report.signature.narrowed(settings), record)
+            runner = backends.driver(settings).open_artifact(folders.inside(root, str(record.artifact)), settings)
+            return Engine(runner, report.signature.narrowed(settings.dims), record)
     reasons = "".join(f"\n  {name}: {reason}" for name, reason in refusals.items())
     raise EnginesmithError(f"no engine in {folder} can be used here:{reasons}")
 
@@ -198,10 +203,10 @@ def _candidates(root: Path, report: Report) -> list[TargetReport]:
     return [*ranking.by_latency(near + on_gpu), *ranking.by_latency(every), *failed, *every]
 
 
-def settings_of(record: TargetReport) -> Target:
+def settings_of(record: TargetReport, tuned: bool = True) -> Target:
     """A later release may have stored a backend, a precision or an option that this one does not have."""
     try:
-        return record.target()
+        return Target.of(record, tuned)
     except ValidationError as error:
         first = error.errors()[0]
         key = ".".join(map(str, (*first["loc"], *first.get("ctx", {}).get("keys", ()))))
@@ -212,7 +217,7 @@ def settings_of(record: TargetReport) -> Target:
 
 def _settings(record: TargetReport, device: str | None) -> Target | None:
     settings = settings_of(record)
-    moved = settings.model_copy(update={"device": device.lower()}) if device else settings
+    moved = settings.changed(device=device.lower()) if device else settings
     return moved if moved.device_kind == settings.device_kind else None
 
 
@@ -229,11 +234,12 @@ def _refusal(record: TargetReport, settings: Target | None, folder: object, allo
         return f"it runs on {record.device}"
     if record.status != "verified":
         return f"it has not been verified on a GPU ({record.reason}); {bench}"
-    able = backends.backend(record.backend).probe(settings)
+    backend = backends.named(record.backend)
+    able = backends.driver(settings).probe(settings) if backend.version() else backend.missing()
     if not able.run:
         return able.reason
     if able.hardware != record.hardware:
         return f"it was verified on {record.hardware}, not on {able.hardware}; {bench}"
-    if settings.is_tensorrt and able.version != record.version and not settings.options.version_compatible:
+    if able.version != record.version and "version" in backend.tied_to(settings.options):
         return f"it was built with {record.backend} {record.version}, and this host has {able.version}; {bench}"
     return None

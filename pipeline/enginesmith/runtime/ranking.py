@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
+from enginesmith.core.precisions import PRECISIONS
 from enginesmith.core.records import Report, TargetReport, Timing
 
 _NO_GAIN = "gives no speed here"
@@ -44,6 +45,10 @@ def speed_up(report: Report, target: TargetReport) -> float | None:
     return None
 
 
+def _is(target: TargetReport, quality: str) -> bool:
+    return getattr(PRECISIONS.get(target.precision), quality, False)  # a later release may have other precisions
+
+
 def conclude(report: Report) -> None:
     failed = [target for target in report.targets if target.status == "failed"]
     if failed and not report.reason:
@@ -55,15 +60,15 @@ def conclude(report: Report) -> None:
     timed = [t for t in ranked if t.benchmarks and bool(t.stand_ins) == bool(ranked[0].stand_ins)]
     report.recommended_for_throughput = max(timed, key=throughput_of).name if timed else None
     report.warnings = [warning for warning in report.warnings if _NO_GAIN not in warning]
-    for target in (target for target in ranked if target.benchmarks and target.precision != "fp32"):
+    for target in (target for target in ranked if target.benchmarks and not _is(target, "exact")):
         alike = (
             t
             for t in ranked
-            if (t.backend, t.device, t.dims, t.precision) == (target.backend, target.device, target.dims, "fp32")
+            if _is(t, "exact") and (t.backend, t.device, t.dims) == (target.backend, target.device, target.dims)
         )
         if (plain := next(alike, None)) and latency_of(target) > 0.95 * latency_of(plain):
             features = " ".join(report.host.get("cpu", {}).get("features", ()))
-            slow_cpu = target.precision == "int8" and target.device == "cpu" and "vnni" not in features
+            slow_cpu = _is(target, "calibrated") and target.device == "cpu" and "vnni" not in features
             report.warnings.append(
                 f"{target.name} {_NO_GAIN} over {plain.name}" + (": this CPU lacks VNNI" if slow_cpu else "")
             )

@@ -1,40 +1,42 @@
-"""A deploy, stage by stage."""
+"""A deploy. Each target goes its way in a thread of its own, and targets share work by asking for equal jobs."""
 
 from __future__ import annotations
 
-import dataclasses
-import datetime
+import functools
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from enginesmith import backends
-from enginesmith.config.schema import Config
-from enginesmith.core import host, storage
-from enginesmith.core.errors import ConfigError, EnginesmithError, listing, suggest
-from enginesmith.core.records import Exported, Finding, Lowered, Prepared, Record, Reduced, Report, Tuning
+from enginesmith.config.schema import Benchmark, Config, dims_misfit
+from enginesmith.config.targets import Target
+from enginesmith.core import host
+from enginesmith.core.errors import ConfigError, EnginesmithError, suggest
+from enginesmith.core.precisions import PRECISIONS
+from enginesmith.core.records import Exported, Prepared, Report
 from enginesmith.core.storage import GRAPH
-from enginesmith.core.targets import Target
-from enginesmith.jobs.cache import Entry
-from enginesmith.jobs.run import FOLDER, Progress, Run, started
+from enginesmith.jobs.job import Place
+from enginesmith.jobs.run import Progress, Run, started
 from enginesmith.jobs.workers import Pool
 from enginesmith.measure.bundle import Bundle
 from enginesmith.runtime import ranking
-from enginesmith.stages import engines, output, tuning
-from enginesmith.stages.engines import Outcome
-
-_MODEL_LIBRARIES = ("torch", "timm", "transformers", "pillow")
-BUNDLED_BYTES = 64 << 20  # of an evaluation set; a larger one stays in the cache
+from enginesmith.stages import engines, graphs, model, output
+from enginesmith.stages.data import Data, bundled
+from enginesmith.stages.results import Results, record
 
 
 @dataclass
 class Deployed:
     report: Report
-    folder: Path
+    exit_status: int = 1
+    files: dict[str, Path] = field(default_factory=dict)
+    """By their names in the output folder. They last as long as the run."""
+    bundles: dict[str, Bundle] = field(default_factory=dict)
+    """By target."""
+    folder: Path = Path()
     """Where the run's files went: the output folder, or its failed/ or stand-ins/."""
-    exit_status: int
 
 
 def select(config: Config, only: Sequence[str] = (), require: Sequence[str] = ()) -> list[Target]:
@@ -43,272 +45,144 @@ def select(config: Config, only: Sequence[str] = (), require: Sequence[str] = ()
         for name in set(given) - set(names):
             raise ConfigError(f"{flag} {name}: the config has no such target; {suggest(name, names)}")
     chosen = [target for target in config.targets if not only or target.name in (*only, *require)]
-    return [target.model_copy(update={"optional": target.optional and target.name not in require}) for target in chosen]
+    return [target.changed(optional=target.optional and target.name not in require) for target in chosen]
 
 
-def export(run: Run, config: Config) -> Entry[Exported]:
-    model = config.model
-    paths = [
-        Path(value) for value in (model.source, *model.args.values()) if isinstance(value, str) and len(value) < 255
-    ]
-    parts = {
-        "model": model,
-        "weights": [run.cache.content(model.checkpoint), *(run.cache.hash(path) for path in paths if path.is_file())],
-        "inputs": (config.inputs, config.outputs, config.dims),
-        "targets' dims": [target.dims for target in config.targets if target.dims],
-        "export options": (config.export, config.accuracy.max_error, config.stand_ins),
-    }
-    job = "frontend.export.from_onnx:export" if model.kind == "onnx" else "frontend.export.job:export"
-
-    def reusable(exported: Exported) -> bool:
-        """A hub that was out of reach may answer now."""
-        return not exported.stand_ins or model.checkpoint is not None or time.time() - exported.created < 3600
-
-    return run.stage(
-        "export",
-        parts,
-        Exported,
-        job,
-        config,
-        FOLDER,
-        libraries=_MODEL_LIBRARIES,
-        runs_user_code=True,
-        reusable=reusable,
+def execute(
+    run: Run, config: Config, targets: list[Target], place_of: Callable[[Target], Place] | None = None
+) -> Deployed:
+    """`place_of` says where a target's engine is built and run. Its graph is always finished here."""
+    start, done = time.monotonic(), Deployed(report := Report(name=config.name, host=host.describe()))
+    found, places = {target.name: Results() for target in targets}, dict[str, Place]()
+    for target in targets:
+        with found[target.name].failing_alone():
+            places[target.name] = place_of(target) if place_of else run
+    try:
+        if not places:
+            raise EnginesmithError(found[targets[0].name].reason)
+        _build(run, config, [target for target in targets if target.name in places], found, places, done)
+    except EnginesmithError as error:
+        report.reason, done.exit_status, done.bundles = str(error), error.exit_status, {}
+        found = {name: Results(reason="the model did not get this far") for name in found}
+    for target in (target for target in targets if found[target.name].status == "verified"):
+        if config.benchmark:
+            with found[target.name].failing_alone():
+                engines.measure(
+                    places[target.name], target, done.bundles[target.name], found[target.name], config.benchmark
+                )
+        elif target.max_latency_ms:
+            report.warnings.append(f"{target.name}: max_latency_ms could not be applied, since benchmarks are off")
+    for name, place in places.items():
+        found[name].node = getattr(place, "node", {})
+    report.targets = [record(target, found[target.name]) for target in targets]
+    report.findings = list(
+        {one.model_dump_json(): one for results in found.values() for one in results.findings}.values()
     )
+    if config.benchmark and config.benchmark.pytorch and config.model.kind != "onnx":
+        _time_eager(run, config, config.benchmark, done)
+    ranking.conclude(report)
+    report.seconds, done.exit_status = (
+        round(time.monotonic() - start, 1),
+        done.exit_status * (report.status != "passed"),
+    )
+    done.files |= {key: path for name, results in found.items() for key, path in results.files(name).items()}
+    done.files["deploy.log"] = run.log
+    return done
 
 
-class Deploy:
-    def __init__(self, run: Run, config: Config, targets: list[Target], remeasure: bool = False) -> None:
-        self.run, self.config, self.remeasure = run, config, remeasure
-        created = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-        self.report = Report(name=config.name, created=created, host=host.describe())
-        self.outcomes = [Outcome.of(target) for target in targets]
-        self.files: dict[str, Path] = {}
-        self.exit_status = 1
-        self._unreduced: dict[str, tuple[Path, Path | None]] = {}  # the float graph and its calibration
+def _build(
+    run: Run, config: Config, targets: list[Target], found: dict[str, Results], places: dict[str, Place], done: Deployed
+) -> None:
+    exported, report = run.do(model.Export.of(config), "export"), done.report
+    known, data = exported.result, Data(run, config, exported)
+    report.inputs, report.outputs, report.dims = known.signature.inputs, known.signature.outputs, known.signature.dims
+    report.route, report.repairs, report.model_hash = known.route, known.repairs, exported.files.digest
+    report.warnings += [*filter(None, [run.cache.warning]), *known.warnings]
+    _check_against(config, known)
+    done.files |= exported.files.paths("bundle/")
+    gathered: Future[Prepared] = Future()
 
-    def execute(self) -> None:
-        report, start = self.report, time.monotonic()
+    def gather() -> None:
+        """The data, while the graphs are rewritten. After it nothing needs the model, so its memory is freed."""
         try:
-            self.prepare()
+            with run.bases:
+                sets = data.sets()
+                summary = data.summary(sets)
+                done.bundles = {target.name: data.whole(target, sets, summary) for target in targets}
+            gathered.set_result(summary)
+        except BaseException as error:
+            gathered.set_exception(error)
+
+    def build(target: Target, results: Results) -> None:
+        with results.failing_alone():
+            results.stand_ins, exported_graph = known.stand_ins, exported.files.under(GRAPH, f"{GRAPH}.data")
+            settings = data.generated(target), config.rewrites, config.speed_passes
+            results.graph = graphs.Lowering(run, target, exported_graph, *settings).finish(results)
+            if PRECISIONS[target.precision].calibrated:
+                results.stand_ins = known.stand_ins + gathered.result().stand_ins
+            gathered.result()
+            _reduce_and_make(run, places[target.name], target, done.bundles[target.name], results, known.quantiser)
+
+    run.together([gather, *(functools.partial(build, target, found[target.name]) for target in targets)])
+    prepared = gathered.result()
+    report.preprocess, report.warnings = prepared.preprocess, report.warnings + prepared.warnings
+    for name in (name for name, results in found.items() if results.reduction and results.reduction.cut_short):
+        report.warnings.append(f"{name}: accuracy.search_seconds cut the search short, so the engine may vary")
+    stored = output.StoredBundle(exported=known, prepared=prepared, config=config.model_dump(mode="json", fallback=str))
+    stored.write(path := run.cache.scratch / "bundle.json")
+    done.files |= {name: one for bundle in done.bundles.values() for name, one in bundled(bundle).items()}
+    done.files[output.BUNDLE] = path
+
+
+def _check_against(config: Config, known: Exported) -> None:
+    """What could not be checked until the model had told its outputs and sizes."""
+    names = [spec.name for spec in known.signature.outputs]
+    for name in set(config.accuracy.max_error if isinstance(config.accuracy.max_error, dict) else ()) - set(names):
+        raise ConfigError(f"accuracy.max_error.{name}: the model has no such output; {suggest(name, names)}")
+    for target in config.targets:
+        if why := dims_misfit(target, known.signature.dims):
+            raise ConfigError(f"target {target.name}: dims: {why}")
+
+
+def _reduce_and_make(
+    run: Run, place: Place, target: Target, bundle: Bundle, results: Results, quantiser: str | None
+) -> None:
+    assert results.graph is not None
+    if job := graphs.reduction(run, target, results.graph, bundle, quantiser, real=not results.stand_ins):
+        reduced = run.do(job, f"{target.name}: {target.precision} graph")
+        results.graph, results.reduction = reduced.files, reduced.result.model_copy()
+    results.able = engines.capability(place, target.setup)
+    compare = functools.cache(lambda: graphs.compare(run, target, bundle, results))
+    hides_overflow = backends.named(target.backend).runs_graphs and backends.form(target).graph == "rounded"
+    try:
+        if hides_overflow or place is not run:
+            results.accept(compare())
+        there = bundle if place is run else bundle.without_metric(target.precision, results.verdict.parity)
+        make = functools.partial(engines.make, place, target, there, results)
+        run.together([make, *([compare] if results.able.build and not results.able.run else [])])
+        if results.status != "verified":
+            results.accept(compare())
+    except EnginesmithError as error:
+        if not (job and results.reduction and results.verdict.failure and results.verdict.parity.outputs):
+            raise
+        raise EnginesmithError(f"{error}{graphs.advice(run, target, job, results.reduction)}") from error
+
+
+def _time_eager(run: Run, config: Config, options: Benchmark, done: Deployed) -> None:
+    report = done.report
+    here = {
+        ranking.baseline_device(one): one.name for one in report.targets if one.status == "verified" and not one.node
+    }
+    for device, name in here.items():
+        job = model.TimeEager(
+            config.blueprint, done.bundles[name].narrowed(report.dims).only("samples"), device, options
+        )
+        try:
+            report.baselines[device] = run.do(job, f"PyTorch on {device}: benchmark").result
         except EnginesmithError as error:
-            report.reason, self.exit_status = str(error), error.exit_status
-            for outcome in self.outcomes:
-                outcome.fail("the model did not get this far")
-        else:
-            self.each(self.finish_graph)
-            self.make_engines()
-        report.targets = [outcome.report for outcome in self.outcomes]
-        ranking.conclude(report)
-        report.seconds = round(time.monotonic() - start, 1)
-        self.exit_status = 0 if report.status == "passed" else self.exit_status
-        self.files |= {name: path for outcome in self.outcomes for name, path in outcome.files.items()}
-
-    def with_graphs(self) -> list[Outcome]:
-        return [outcome for outcome in self.outcomes if outcome.report.graph]
-
-    def each(self, action: Any, outcomes: Sequence[Outcome] | None = None) -> None:
-        """A failure stops its own target, and the others go on."""
-        for outcome in self.outcomes if outcomes is None else outcomes:
-            try:
-                action(outcome)
-            except EnginesmithError as error:
-                outcome.fail(str(error))
-
-    def prepare(self) -> None:
-        run, config, report = self.run, self.config, self.report
-        exported = export(run, config)
-        model = exported.result
-        report.inputs, report.outputs, report.dims = (
-            model.signature.inputs,
-            model.signature.outputs,
-            model.signature.dims,
-        )
-        report.route, report.repairs, report.model_hash = model.route, model.repairs, exported.digest
-        report.warnings += [*filter(None, [run.cache.warning]), *model.warnings]
-        names = [spec.name for spec in report.outputs]
-        for name in set(config.accuracy.max_error if isinstance(config.accuracy.max_error, dict) else ()) - set(names):
-            raise ConfigError(f"accuracy.max_error.{name}: the model has no such output; {suggest(name, names)}")
-        self.files = {f"bundle/{name}": exported.folder / name for name in exported.files}
-        self.digests = {"model": exported.digest}
-        self.bundle = Bundle(exported.folder, model, model.signature, config.accuracy)
-        if (
-            config.data.calibration
-            or config.data.evaluation
-            or any(o.target.precision == "int8" for o in self.outcomes)
-        ):
-            self._prepare_data(exported)
-        stored = output.StoredBundle(
-            exported=model,
-            prepared=self.bundle.prepared,
-            config=config.model_dump(mode="json", fallback=str),
-        )
-        stored.write(path := run.cache.scratch / "bundle.json")
-        self.files["bundle/bundle.json"] = path
-
-    def _prepare_data(self, exported: Entry[Exported]) -> None:
-        run, config = self.run, self.config
-        sets = {role: getattr(config.data, role) for role in ("calibration", "evaluation")}
-        parts: dict[str, Any] = {"model": exported.digest, "data options": (config.data, bool(config.accuracy.metric))}
-        parts |= {
-            f"{role} data": [run.cache.content(path) for path in one.paths.values()]
-            for role, one in sets.items()
-            if one
-        }
-        parts["needs"] = any(target.precision == "int8" for target in config.targets)
-        job = ("frontend.data.job:prepare", config, exported.result, FOLDER)
-        data = run.stage("data", parts, Prepared, *job, libraries=_MODEL_LIBRARIES, runs_user_code=True)
-        self.bundle = dataclasses.replace(self.bundle, data_folder=data.folder, prepared=data.result)
-        self.report.preprocess = data.result.preprocess
-        self.report.warnings += data.result.warnings
-        for role in ("calibration", "stretched", "held_out", "resized", "evaluation"):
-            files = {name: digest for name, digest in data.files.items() if name.startswith(role)}
-            self.digests[f"{role} data"] = storage.value_hash(files)
-            if role in ("held_out", "resized") or (
-                role == "evaluation" and sum((data.folder / n).stat().st_size for n in files) <= BUNDLED_BYTES
-            ):
-                self.files |= {f"bundle/data/{name}": data.folder / name for name in files}
-
-    def finish_graph(self, outcome: Outcome) -> None:
-        run, target, report = self.run, outcome.target, outcome.report
-        bundle = self.bundle.narrowed(target)
-        report.stand_ins = bundle.exported.stand_ins + (bundle.prepared.stand_ins if target.precision == "int8" else [])
-        lowered = self._lower(target)
-        if target.tune and lowered.result.passes and (target.device, target.precision) == ("cpu", "fp32"):
-            lowered = self._fastest_form(outcome, lowered)
-        self.report.findings += [finding for finding in lowered.result.findings if finding not in self.report.findings]
-        report.passes = lowered.result.passes
-        if gaps := [finding for finding in lowered.result.findings if finding.resolution == "unresolved"]:
-            raise EnginesmithError(_unresolved(gaps))
-        folder, hashes = lowered.folder, lowered.files
-        if (quantiser := bundle.exported.quantiser) and target.precision != "int8":
-            raise EnginesmithError(
-                f"the model is quantised already ({quantiser}), so this would not be {target.precision.upper()}. "
-                "Use precision: int8, which keeps its scales, or deploy the float model that it was made from"
-            )
-        as_it_is = target.precision == "fp32" or (quantiser and not quantiser.startswith("Dequantize"))
-        calibrated = self._calibrate(target, lowered) if target.precision == "int8" and not as_it_is else None
-        self._unreduced[target.name] = (folder / GRAPH, calibrated)
-        if not as_it_is:
-            shares = target.is_tensorrt or (target.backend, target.precision) == ("onnxruntime", "fp16")
-            parts: dict[str, Any] = engines.judging_parts(bundle, self.digests) | {
-                "graph": lowered.digest,
-                "calibration data": self.digests.get("calibration data"),
-                "keep_fp32": target.keep_fp32,
-            }
-            parts["form"] = (
-                target.precision,
-                shares or (target.backend, target.device_kind, target.options),
-                bundle.prepared.labelled,
-            )
-            parts.pop("evaluation data", None)
-            job = ("compiler.precision.job:reduce", folder / GRAPH, target, bundle, FOLDER, calibrated)
-            reduced = run.stage(
-                f"{target.name}: {target.precision} graph",
-                parts,
-                Reduced,
-                *job,
-                libraries=("openvino", "nncf"),
-                reusable=lambda found: not found.cut_short,
-            )
-            if reduced.result.cut_short:
-                self.report.warnings.append(
-                    f"{target.name}: accuracy.search_seconds cut the search short, so the engine may vary"
-                )
-            folder, hashes, report.reduction = reduced.folder, reduced.files, reduced.result
-        report.graph_files, report.graph = outcome.add(folder, hashes), f"{target.name}/{GRAPH}"
-
-    def _lower(self, target: Target, without: Sequence[str] = ()) -> Entry[Lowered]:
-        run, config, bundle = self.run, self.config, self.bundle.narrowed(target)
-        plugins = [run.cache.content(path) for path in getattr(target.options, "plugins", ())]
-        parts = {
-            "model": self.digests["model"],
-            "dims": bundle.signature.dims,
-            "limits": config.accuracy.max_error,
-            "backend": (target.backend, backends.version(target.backend)),
-            "rewrites": (config.rewrites, config.speed_passes, without, plugins),
-        }
-        job = ("stages.lowering:lower", bundle, target, config.rewrites, config.speed_passes, FOLDER, without)
-        title = " without ".join([f"{target.name}: rewrite", *without])
-        return run.stage(title, parts, Lowered, *job, runs_user_code=True)
-
-    def _calibrate(self, target: Target, lowered: Entry[Lowered]) -> Path:
-        bundle = self.bundle.narrowed(target)
-        parts = {
-            "graph": lowered.digest,
-            "calibration data": self.digests["calibration data"],
-            "dims": bundle.signature.dims,
-        }
-        job = ("compiler.precision.job:calibrate", lowered.folder / GRAPH, bundle, FOLDER)
-        return self.run.stage(f"{target.name}: calibrate", parts, Record, *job).folder
-
-    def _fastest_form(self, outcome: Outcome, default: Entry[Lowered]) -> Entry[Lowered]:
-        target, forms = outcome.target, {"": default}
-        if engines.capability(self.run, target).run:
-            optional = (name for name in tuning.OPTIONAL_PASSES if name in default.result.passes)
-            forms |= {f"without {name}": self._lower(target, [name]) for name in optional}
-        field = [(name, form.folder / GRAPH, target) for name, form in forms.items()]
-        winner, trials = tuning.race(self.run, "form", field, self.bundle.narrowed(target), 0.4 * target.tune_seconds)
-        outcome.report.tuning = Tuning(trials=trials)
-        return forms[field[winner][0]]
-
-    def make_engines(self, outcomes: list[Outcome] | None = None) -> None:
-        outcomes = self.with_graphs() if outcomes is None else outcomes
-
-        def make(outcome: Outcome) -> None:
-            graph = outcome.files[str(outcome.report.graph)]
-            try:
-                engines.make(
-                    self.run, outcome, self.bundle.narrowed(outcome.target), self.digests, graph, self.remeasure
-                )
-            except EnginesmithError as error:
-                raise EnginesmithError(f"{error}{self._sensitive_layers(outcome)}") from error
-
-        self.each(make, outcomes)
-        options = self.config.benchmark
-        verified = [outcome for outcome in outcomes if outcome.report.status == "verified"]
-        if options is None:
-            return
-        self.each(lambda outcome: engines.measure(self.run, outcome, self.bundle, options), verified)
-        if options.pytorch and self.config.model.kind != "onnx":
-            for device in dict.fromkeys(ranking.baseline_device(outcome.report) for outcome in verified):
-                try:
-                    with self.run.step(f"PyTorch on {device}: benchmark"):
-                        job = (
-                            "frontend.baseline:benchmark",
-                            self.config,
-                            self.bundle.signature,
-                            self.bundle.folder / "samples",
-                        )
-                        self.report.baselines[device] = timings = self.run.call(*job, device, options)
-                    notes = (f"PyTorch on {device}: {note}" for timing in timings for note in timing.notes)
-                    self.report.warnings += dict.fromkeys(notes)
-                except EnginesmithError as error:
-                    self.report.warnings.append(f"PyTorch could not be timed on {device}: {error}")
-
-    def _sensitive_layers(self, outcome: Outcome) -> str:
-        """What to add to the failure of a reduced engine that ran and missed."""
-        target, reduction = outcome.target, outcome.report.reduction
-        if reduction is None or not outcome.report.parity.outputs:
-            return ""
-        if target.precision == "int8" and not reduction.most_sensitive:
-            with self.run.step(f"{target.name}: rank layers"):
-                graph, calibrated = self._unreduced[target.name]
-                job = ("compiler.precision.job:most_sensitive", graph, target, self.bundle.narrowed(target), calibrated)
-                reduction.most_sensitive = self.run.call(*job)
-        best = f". That is the best of {len(reduction.tried)} tried ({reduction.recipe})" if reduction.tried else ""
-        worst = (
-            f". The most sensitive layers, for keep_fp32: {listing(reduction.most_sensitive)}"
-            if reduction.most_sensitive
-            else ""
-        )
-        return best + worst
-
-
-def _unresolved(gaps: list[Finding]) -> str:
-    first = max(gaps, key=lambda gap: gap.op == "NonMaxSuppression")  # where a detector has to be cut anyway
-    others = dict.fromkeys(gap.op for gap in gaps if gap.op != first.op)
-    return str(first) + (f". Also unresolved: {listing(others)}" if others else "")
+            report.warnings.append(f"PyTorch could not be timed on {device}: {error}")
+        notes = (note for timing in report.baselines.get(device, ()) for note in timing.notes)
+        report.warnings += [f"PyTorch on {device}: {note}" for note in dict.fromkeys(notes)]
 
 
 def deploy(
@@ -321,11 +195,10 @@ def deploy(
     pool: Pool | None = None,
 ) -> Deployed:
     targets, out = select(config, only, require), out or Path("build") / config.name
-    output.check_destination(out, [target.name for target in targets])
+    output.check_destination(out, names := [target.name for target in targets])
     with started(progress or Progress(), config.name, config.timeout, force, pool) as run:
-        work = Deploy(run, config, targets)
-        work.execute()
+        done = execute(run, config, targets)
         with run.step("write"):
-            kept = [target.name for target in config.targets if target.name not in {one.name for one in targets}]
-            folder = output.publish(out, work.report, work.files | {"deploy.log": run.log}, run.cache, keep=kept)
-    return Deployed(work.report, folder, work.exit_status)
+            kept = [target.name for target in config.targets if target.name not in names]
+            done.folder = output.publish(out, done.report, done.files, run.cache, keep=kept)
+    return done

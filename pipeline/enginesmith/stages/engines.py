@@ -2,226 +2,152 @@
 
 from __future__ import annotations
 
-import ctypes
-import functools
-from dataclasses import dataclass, field
+import dataclasses
 from pathlib import Path
-from typing import Any
 
 from enginesmith import backends
 from enginesmith.config.schema import Benchmark
+from enginesmith.config.targets import Target
 from enginesmith.core import host
 from enginesmith.core.errors import EnginesmithError
-from enginesmith.core.records import Built, Capability, Measured, TargetReport, Tuning, Verdict
+from enginesmith.core.records import Built, Capability, Measured, Signature, Tuning, Verdict
 from enginesmith.core.samples import corner, describe
-from enginesmith.core.targets import Target
-from enginesmith.jobs.run import FOLDER, Run
-from enginesmith.measure.bundle import Bundle
-from enginesmith.stages import tuning
+from enginesmith.core.storage import Files
+from enginesmith.core.targets import Setup
+from enginesmith.jobs.job import Job, Needs, Place
+from enginesmith.measure import timing, verify
+from enginesmith.measure.bundle import GENERATED, JUDGING, Bundle
+from enginesmith.stages import servers, tuning
+from enginesmith.stages.results import Results
 
-_RUN_TIME_OPTIONS = {"threads", "cuda_graph", "cuda_binding", "inference_precision"}
 
+class Probe(Job[Capability]):
+    setup: Setup
 
-@dataclass
-class Outcome:
-    """A target's record, and where each of its files is now."""
-
-    target: Target
-    report: TargetReport
-    files: dict[str, Path] = field(default_factory=dict)
-
-    @classmethod
-    def of(cls, target: Target) -> Outcome:
-        settings = target.model_dump(
-            include={"name", "backend", "precision", "device", "optional", "gpu", "max_latency_ms", "tune", "dims"}
-        )
-        return cls(
-            target,
-            TargetReport(
-                **settings, status="failed", options=target.options.model_dump(mode="json", exclude_defaults=True)
-            ),
+    def needs(self) -> Needs:
+        """With no NVIDIA driver the answer depends on the installed wheels alone."""
+        backend, kind = backends.named(self.setup.backend), self.setup.device_kind
+        if kind == "cpu" or backend.version() is None:
+            return Needs(())
+        return Needs(
+            servers.RUNTIME, Capability if kind == "cuda" and not host.has_driver() else None, backend.wheels, 0
         )
 
-    def add(self, folder: Path, hashes: dict[str, str]) -> dict[str, str]:
-        self.files |= {f"{self.target.name}/{name}": folder / name for name in hashes}
-        return {f"{self.target.name}/{name}": digest for name, digest in hashes.items()}
+    def reusable(self, result: Capability) -> bool:
+        return result.version is not None  # a library that failed to load may have been mended
 
-    def fail(self, reason: str) -> None:
-        """Nothing of a failed target is left where a user could pick it up. ONNX Runtime's graph is its artifact."""
-        report, self.files = self.report, {}
-        report.status, report.reason, report.artifact, report.graph = "failed", reason, None, None
-        report.files, report.graph_files, report.size_bytes = {}, {}, None
+    def run(self, folder: Path) -> Capability:
+        backend = backends.named(self.setup.backend)
+        return backends.driver(self.setup).probe(self.setup) if backend.version() else backend.missing()
 
 
-def probe_job(target: Target) -> Capability:
-    return backends.backend(target.backend).probe(target)
+class Build(Job[Built]):
+    graph: Files
+    setup: Setup
+    signature: Signature
+    host: Capability
+
+    def needs(self) -> Needs:
+        return Needs(servers.RUNTIME, Built, rank=4, alone=bool(self.host.hardware))  # on a card, kernels are raced
+
+    def run(self, folder: Path) -> Built:
+        return backends.driver(self.setup).build(self.graph.path, folder, self.setup, self.signature)
 
 
-def build_job(graph: Path, target: Target, bundle: Bundle, folder: Path) -> Built:
-    return backends.backend(target.backend).build(graph, folder, target, bundle.signature)
+class Fit(Job[str | None]):
+    """Why this host's card cannot run an engine that was built ahead of time."""
+
+    engine: Files
+    setup: Setup
+
+    def needs(self) -> Needs:
+        return Needs(servers.RUNTIME)
+
+    def run(self, folder: Path) -> str | None:
+        return getattr(backends.driver(self.setup), "why_not_here", lambda *_: None)(self.engine.path, self.setup)
 
 
-@functools.cache
-def _has_driver() -> bool:
+class Verify(Job[Verdict]):
+    engine: Files
+    setup: Setup
+    bundle: Bundle
+    host: Capability
+
+    def needs(self) -> Needs:
+        alone, own_code = bool(self.host.hardware), bool(self.bundle.accuracy.metric)  # a card's memory is not counted
+        return Needs(servers.RUNTIME, Verdict, rank=5, alone=alone, user_code=own_code, processor=True, proof=True)
+
+    def run(self, folder: Path) -> Verdict:
+        return verify.verify_artifact(self.engine.path, self.setup, self.bundle)
+
+
+class Time(Job[Measured]):
+    engine: Files
+    setup: Setup
+    bundle: Bundle
+    options: Benchmark
+
+    def needs(self) -> Needs:
+        return Needs(servers.RUNTIME, alone=True)
+
+    def run(self, folder: Path) -> Measured:
+        return timing.benchmark(
+            self.engine.path, self.setup, self.bundle.signature, self.bundle.samples(), self.options
+        )
+
+
+def capability(place: Place, setup: Setup) -> Capability:
     try:
-        return bool(ctypes.CDLL("libcuda.so.1"))
-    except OSError:
-        return False
+        return place.do(Probe(setup.changed(precision="fp32"))).result
+    except EnginesmithError as error:  # a broken install or driver is a reason to skip, like a missing one
+        return Capability(reason=f"needs a working {setup.backend}: {error}")
 
 
-def capability(run: Run, target: Target) -> Capability:
-    def ask() -> Capability:
-        try:
-            found: Capability = run.call("stages.engines:probe_job", target)
-        except EnginesmithError as error:  # a broken install or driver is a reason to skip, like a missing one
-            return Capability(reason=f"needs a working {target.backend}: {error}")
-        return found
+def make(place: Place, target: Target, bundle: Bundle, results: Results) -> None:
+    """Build and verify as far as `results.able` allows. An engine that `results` holds already is used as it is."""
+    able, setup, given = results.able, target.setup, results.engine
 
-    if backends.version(target.backend) is None:
-        return backends.missing(target.backend)
-    if target.device_kind == "cpu":
-        return probe_job(target)
-    if target.device_kind != "cuda" or _has_driver():
-        return ask()
-    # With no driver the answer depends on the installed wheels alone.
-    parts = {
-        "target": target.model_dump(include={"backend", "gpu", "options"}),
-        "wheels": backends.installed(target.backend),
-    }
-    return run.cache.stage("probe", target.backend, parts, Capability, lambda _: (ask(), None)).result
+    def build(setup: Setup) -> tuple[Files, str | None]:
+        backend, graph = backends.named(setup.backend), results.graph
+        assert graph is not None
+        if given or backend.runs_graphs:
+            return given or graph, place.do(Fit(given, setup)).result if given and able.hardware else None
+        plain = setup.with_options(
+            {name: backend.options.model_fields[name].default for name in backend.run_time_options}
+        )
+        built = place.do(Build(graph, plain, bundle.signature, able), f"{target.name}: build")
+        return dataclasses.replace(built.files, main=built.result.file), built.result.reason
 
-
-def judging_parts(bundle: Bundle, digests: dict[str, str]) -> dict[str, Any]:
-    """What a comparison with the reference depends on."""
-    digests = {name: digest for name, digest in digests.items() if name not in ("calibration data", "stretched data")}
-    return {**digests, "dims": bundle.signature.dims, "accuracy": bundle.accuracy, "processor": host.cpu()}
-
-
-def make(
-    run: Run,
-    outcome: Outcome,
-    bundle: Bundle,
-    digests: dict[str, str],
-    graph: Path,
-    remeasure: bool = False,
-    existing: TargetReport | None = None,
-    graph_is_proven: bool = False,
-) -> None:
-    """Build and verify as far as this host can.
-
-    `digests` stand for the bundle's samples and data. `existing` names an artifact beside the graph, to use as it is.
-    """
-    target, report = outcome.target, outcome.report
-    able = capability(run, target)
-    report.version, report.hardware, report.reason = able.version, able.hardware, able.reason
     if not able.build and not target.optional:
         raise EnginesmithError(f"{able.reason}. Mark the target `optional: true` to skip it on such hosts")
-    plugins = [run.cache.content(path) for path in getattr(target.options, "plugins", ())]
-    settings: dict[str, Any] = {
-        "backend": (target.backend, target.precision, able.version),
-        "device": able.hardware,
-        "plugins": plugins,
-    }
-    if able.build:
-        _build(run, outcome, bundle, graph, settings, existing)
-    runs_here = able.run and report.reason is None
-    if runs_here and target.tune:
-        target = _tune(run, outcome, bundle, graph, settings, existing)
-    hides_overflow = (target.backend, target.precision) == ("onnxruntime", "fp16")
-    if not graph_is_proven and (not runs_here or hides_overflow):
-        prove_graph(run, outcome, bundle, digests, graph, remeasure)
-    if runs_here:
-        parts = settings | {"engine": list(report.files.values()), "options": target.options}
-        job = ("measure.verify:verify_artifact", outcome.files[str(report.artifact)])
-        _judge(run, outcome, bundle, "verify", parts | judging_parts(bundle, digests), job, remeasure)
-    report.status = "verified" if runs_here else "built" if able.build else "skipped"
+    results.engine, unfit = build(setup) if able.build else (None, None)
+    results.status, results.reason = "built" if able.build else "skipped", unfit or able.reason
+    if results.engine is None or not able.run or results.reason:
+        return
+    for goal, share in (("latency", 0.4), ("throughput", 0.2)) if target.tune else ():
+        changes = [{}, *tuning.challengers(setup, goal == "throughput")]
+        rivals = [setup.with_options(change) for change in changes]
+        field = tuple(tuning.Contestant(describe(c), build(one)[0], one) for c, one in zip(changes, rivals))
+        seconds, before = share * target.tune_seconds, results.tuning or Tuning()
+        winner, trials = tuning.race(place, f"{target.name}: tune {goal}", field, bundle, seconds, goal == "throughput")
+        results.tuning = Tuning(options=before.options | changes[winner], cpu=host.cpu(), trials=before.trials + trials)
+        setup, results.engine = field[winner].setup, field[winner].engine
+    job = Verify(results.engine, setup, bundle.only(*GENERATED, *JUDGING), able)
+    results.accept(place.do(job, f"{target.name}: verify").result)
+    results.status = "verified"
 
 
-def prove_graph(
-    run: Run, outcome: Outcome, bundle: Bundle, digests: dict[str, str], graph: Path, remeasure: bool = True
-) -> None:
-    target = outcome.target
-    parts = {
-        "graph": list(outcome.report.graph_files.values()),
-        "form": (target.precision, target.backend == "openvino"),
-    }
-    job = ("compiler.precision.simulation:verify_graph", graph)
-    _judge(run, outcome, bundle, "compare graph", parts | judging_parts(bundle, digests), job, remeasure)
-
-
-def _judge(
-    run: Run, outcome: Outcome, bundle: Bundle, title: str, parts: dict[str, Any], job: tuple[str, Path], anew: bool
-) -> None:
-    target, report = outcome.target, outcome.report
-    options: dict[str, Any] = {"runs_user_code": bool(bundle.accuracy.metric), "reusable": lambda _: not anew}
-    verdict = run.stage(f"{target.name}: {title}", parts, Verdict, *job, target, bundle, **options).result
-    report.parity, report.accuracy, report.runtime = verdict.parity, verdict.accuracy, verdict.runtime
-    if verdict.failure:
-        raise EnginesmithError(verdict.failure)
-
-
-def _build(
-    run: Run, outcome: Outcome, bundle: Bundle, graph: Path, settings: dict[str, Any], existing: TargetReport | None
-) -> None:
-    target, report = outcome.target, outcome.report
-    if existing or target.backend == "onnxruntime":  # its portable graph is its artifact
-        artifact = graph.with_name(Path(str(existing.artifact)).name) if existing else graph
-        hashes = {
-            Path(name).name: digest for name, digest in (existing.files if existing else report.graph_files).items()
-        }
-        if target.backend == "tensorrt-rtx":
-            report.reason = run.call("backends.tensorrt.driver:why_not_here", artifact, target)
-    else:
-        parts = settings | {"graph": list(report.graph_files.values()), "signature": bundle.signature}
-        parts["options"] = target.options.model_dump(exclude=_RUN_TIME_OPTIONS)
-        built = run.stage(
-            f"{target.name}: build", parts, Built, "stages.engines:build_job", graph, target, bundle, FOLDER
-        )
-        artifact, hashes = built.folder / built.result.file, built.files
-        report.reason = built.result.reason or report.reason
-    report.files, report.artifact = outcome.add(artifact.parent, hashes), f"{target.name}/{artifact.name}"
-    report.size_bytes = sum((artifact.parent / name).stat().st_size for name in hashes)
-
-
-def _tune(
-    run: Run, outcome: Outcome, bundle: Bundle, graph: Path, settings: dict[str, Any], existing: TargetReport | None
-) -> Target:
-    """Race runtime options, and leave the outcome with the winners and their artifact."""
-    result = outcome.report.tuning = outcome.report.tuning or Tuning()
-    result.cpu = host.cpu()
-    for goal, share in (("latency", 0.4), ("throughput", 0.2)):
-        start, field = outcome.target, []
-        changes = [{}, *tuning.challengers(start, goal == "throughput")]
-        for change in changes:
-            rival = Outcome(tuning.with_options(start, change), outcome.report.model_copy(), dict(outcome.files))
-            if start.is_tensorrt and change:  # the others' options act when the file is opened
-                _build(run, rival, bundle, graph, settings, existing)
-            field.append((describe(change), rival.files[str(rival.report.artifact)], rival.target))
-        winner, trials = tuning.race(run, goal, field, bundle, share * start.tune_seconds, goal == "throughput")
-        outcome.target, result.options = field[winner][2], result.options | changes[winner]
-        result.trials += trials
-    if outcome.target.is_tensorrt and result.options:
-        _build(run, outcome, bundle, graph, settings, existing)
-    return outcome.target
-
-
-def measure(run: Run, outcome: Outcome, bundle: Bundle, options: Benchmark) -> None:
-    """Time a verified engine. Timings are never cached."""
-    target, report = outcome.target, outcome.report
-    signature = bundle.signature.narrowed(target)
-    opt = corner(signature.dims, "opt")
-    if options.batches and target.max_latency_ms and signature.batch:
-        options = options.model_copy(update={"batches": [*options.batches, opt[signature.batch]]})
-    with run.step(f"{target.name}: benchmark"):
-        artifact = outcome.files[str(report.artifact)]
-        measured: Measured = run.call(
-            "measure.timing:benchmark", artifact, target, signature, bundle.folder / "samples", options
-        )
-    report.benchmarks, report.load_ms, report.first_call_ms = measured.timings, measured.load_ms, measured.first_call_ms
-    report.peak_memory_bytes, report.conditions = measured.peak_memory_bytes, measured.conditions
-    for timing in measured.timings:
-        budget, latency = target.max_latency_ms, timing.latency_ms
-        if budget and latency and timing.dims == opt and latency.p50 > budget:
+def measure(place: Place, target: Target, bundle: Bundle, results: Results, options: Benchmark) -> None:
+    """Time a verified engine."""
+    assert results.engine is not None
+    opt, batch, budget = corner(bundle.signature.dims, "opt"), bundle.signature.batch, target.max_latency_ms
+    if options.batches and budget and batch:
+        options = options.model_copy(update={"batches": [*options.batches, opt[batch]]})
+    setup = target.setup.with_options(results.tuning.options if results.tuning else {})
+    job = Time(results.engine, setup, bundle.only("samples"), options)
+    results.measured = place.do(job, f"{target.name}: benchmark").result
+    for one in results.measured.timings:
+        if budget and one.latency_ms and one.dims == opt and one.latency_ms.p50 > budget:
             raise EnginesmithError(
-                f"its median latency at {describe(opt)} is {latency.p50:.3g} ms, over max_latency_ms {budget:g}"
+                f"its median latency at {describe(opt)} is {one.latency_ms.p50:.3g} ms, over max_latency_ms {budget:g}"
             )

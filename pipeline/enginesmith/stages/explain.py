@@ -9,13 +9,14 @@ from pathlib import Path
 import onnx_ir as ir
 
 from enginesmith import backends
-from enginesmith.backends.openvino import driver as openvino
 from enginesmith.compiler.graphs import files, nodes, tidying
 from enginesmith.compiler.precision import layers, simulation
 from enginesmith.compiler.rewrites.driver import make_runnable
+from enginesmith.config.targets import Target
 from enginesmith.core.precisions import PRECISIONS
 from enginesmith.core.records import Explanation, Layer, TargetReport
 from enginesmith.core.samples import Arrays, Sample
+from enginesmith.core.storage import GRAPH
 from enginesmith.measure.bundle import Bundle
 from enginesmith.measure.comparison import compared
 
@@ -23,13 +24,18 @@ _HALF = "~half"
 
 
 def explain(folder: Path, record: TargetReport, bundle: Bundle) -> Explanation:
-    target = record.target()
-    bundle, exported, graph = bundle.narrowed(target), files.load(bundle.graph), files.load(folder / str(record.graph))
+    target = Target.of(record)
+    driver, precision = backends.driver(target), PRECISIONS[record.precision]
+    bundle, exported, graph = (
+        bundle.narrowed(target.dims),
+        files.load(folder / "bundle" / GRAPH),
+        files.load(folder / str(record.graph)),
+    )
     make_runnable(exported)
     sample = min([*bundle.data("held_out")] or bundle.samples(), key=bundle.count)
     live = layers.from_data(exported)
     # SmoothQuant scales a norm's result on purpose.
-    skipped = ("LayerNormalization",) if record.precision == "int8" else ()
+    skipped = ("LayerNormalization",) if precision.calibrated else ()
     makers = {
         v.name: n
         for n in exported.graph
@@ -37,15 +43,15 @@ def explain(folder: Path, record: TargetReport, bundle: Bundle) -> Explanation:
         if v in live and nodes.is_tensor(v) and n.op_type not in skipped
     }
     wanted = next(layers.watch(exported, makers, [sample]))
-    on_its_runtime = record.backend == "openvino" and record.artifact is not None
+    on_its_runtime = getattr(driver, "inner_tensors", None) if record.artifact else None
     got = (
-        openvino.inner_tensors(folder / str(record.artifact), target, makers, sample.inputs)
+        on_its_runtime(folder / str(record.artifact), target, makers, sample.inputs)
         if on_its_runtime
         else _inner_tensors(graph, set(makers), sample)
     )
 
-    result = Explanation(ran_on="OpenVINO" if on_its_runtime else "the graph, on ONNX Runtime")
-    limits = bundle.limits(PRECISIONS[record.precision])
+    result = Explanation(ran_on=record.backend if on_its_runtime else "the graph, on ONNX Runtime")
+    limits = bundle.limits(precision)
     got = {
         name: x.reshape(wanted[name].shape) for name, x in got.items() if name in wanted and x.size == wanted[name].size
     }
@@ -54,8 +60,8 @@ def explain(folder: Path, record: TargetReport, bundle: Bundle) -> Explanation:
         result.compared += 1
         if verdict.failure and result.first_miss is None:
             result.first_miss = _layer(node, verdict.parity.error or math.inf)
-    if record.status == "verified" and (timer := backends.backend(record.backend)).probe(target).run:
-        result.times = _by_line(graph, timer.layer_times(folder / str(record.artifact), target, sample.inputs))
+    if record.status == "verified" and (timer := getattr(driver, "layer_times", None)) and driver.probe(target).run:
+        result.times = _by_line(graph, timer(folder / str(record.artifact), target, sample.inputs))
     return result
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from enginesmith.core import folders
 from enginesmith.core.errors import ConfigError, EnginesmithError
+from enginesmith.core.precisions import PRECISIONS
 from enginesmith.core.records import Exported, Prepared, Report, Stored
 from enginesmith.jobs.cache import Cache
 from enginesmith.report import page, secrets
@@ -72,7 +73,7 @@ def publish(out: Path, report: Report, files: dict[str, Path], cache: Cache, kee
                 spoils |= bool(real) and all(t.stand_ins for t in report.targets) and not real <= set(keep)
                 aside = FAILED if report.status != "passed" else STAND_INS if spoils else None
             if aside is None:
-                write(out, report, files | _carried(out, old, report, keep), cache, also_remove=_set_aside(out))
+                write(out, report, _carried(out, old, report, keep) | files, cache, also_remove=_set_aside(out))
                 return out
             (out / aside).mkdir(exist_ok=True)
             with folders.locked(out / aside):
@@ -95,9 +96,9 @@ def _carried(out: Path, old: Report | None, report: Report, keep: Sequence[str])
     report.findings += [f for f in old.findings if f.backend in {t.backend for t in kept} and f not in report.findings]
     ranking.conclude(report)
     names = [name for target in kept for name in target.files | target.graph_files]
-    names += [
-        name for name in old.files if name.startswith("bundle/data/") and any(t.precision == "int8" for t in kept)
-    ]
+    calibrated = any(t.precision in PRECISIONS and PRECISIONS[t.precision].calibrated for t in kept)
+    own = ("bundle/samples/for-", *["bundle/data/"] * calibrated)
+    names += [name for name in old.files if name.startswith(own)]
     return {name: folders.inside(out, name) for name in names if (out / name).exists()}
 
 

@@ -2,58 +2,55 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from enginesmith.core import host
+from enginesmith import backends
 from enginesmith.core.records import Trial, Tuning
-from enginesmith.core.targets import Target
-from enginesmith.jobs.run import Run
+from enginesmith.core.storage import Files
+from enginesmith.core.targets import Setup
+from enginesmith.jobs.job import Job, Needs, Place
+from enginesmith.measure import racing
 from enginesmith.measure.bundle import Bundle
-
-Contestant = tuple[str, Path, Target]  # a name, a file that the backend opens, and the settings to open it with
-Options = dict[str, Any]
+from enginesmith.stages import servers
 
 # The passes whose gain depends most on the runtime and the processor. Each form leaves one of them out.
 OPTIONAL_PASSES = ("selections", "token rows", "index maps")
 
 
-def with_options(target: Target, options: Options) -> Target:
-    return target.model_copy(update={"options": target.options.model_copy(update=options)})
+@dataclass(frozen=True)
+class Contestant:
+    name: str
+    engine: Files
+    setup: Setup
 
 
-def challengers(target: Target, throughput: bool = False) -> list[Options]:
+class Challenge(Job[Tuning]):
+    field: tuple[Contestant, ...]
+    bundle: Bundle
+    seconds: float
+    throughput: bool
+
+    def needs(self) -> Needs:
+        wheels = backends.named(self.field[0].setup.backend).wheels
+        return Needs(servers.RUNTIME, Tuning, wheels, alone=True, processor=True)
+
+    def run(self, folder: Path) -> Tuning:
+        field = [(one.name, one.engine.path, one.setup) for one in self.field]
+        return racing.challenge(field, self.bundle.signature, self.bundle.samples(), self.seconds, self.throughput)
+
+
+def challengers(setup: Setup, throughput: bool = False) -> list[dict[str, Any]]:
     """One change each. What the config sets is left alone."""
-    cores = host.cores()
-    counts = sorted({1, max(cores // 4, 1), max(cores // 2, 1), cores})
-    changes: list[Options] = []
-    if throughput:
-        changes = [{"streams": count} for count in counts if (target.backend, target.device) == ("openvino", "cpu")]
-    elif target.is_tensorrt:
-        changes = [{"cuda_graph": False}, {"optimization_level": 5}]
-    elif target.device_kind == "cpu":
-        # ONNX Runtime starts from every core, and OpenVINO from one thread on each physical core.
-        changes = [{"threads": count} for count in counts if count < cores or target.backend == "openvino"]
-    if target.backend == "onnxruntime" and not throughput:
-        changes.append({"optimization_level": "extended"})  # without its blocked convolution layout
-    return [change for change in changes if not change.keys() & target.options.model_fields_set]
+    changes = backends.named(setup.backend).challengers(setup, throughput)
+    return [change for change in changes if not change.keys() & setup.options.model_fields_set]
 
 
 def race(
-    run: Run, what: str, field: Sequence[Contestant], bundle: Bundle, seconds: float, throughput: bool = False
+    place: Place, title: str, field: tuple[Contestant, ...], bundle: Bundle, seconds: float, throughput: bool = False
 ) -> tuple[int, list[Trial]]:
     """The winner's place in a field that starts with the default, and each challenger's result."""
-    if len(field) == 1:
-        return 0, []
-    target = field[0][2]
-    parts = {
-        "field": [(name, run.cache.content(path.parent), settings.options) for name, path, settings in field],
-        "target": (target.backend, target.device, seconds, throughput, bundle.signature),
-        "processor": host.cpu(),
-    }
-    job = ("measure.racing:challenge", field, bundle.signature, bundle.folder / "samples", seconds, throughput)
-    trials = run.stage(
-        f"{target.name}: tune {what}", parts, Tuning, *job, libraries=("openvino", "tensorrt")
-    ).result.trials
+    job = Challenge(field, bundle.only("samples"), seconds, throughput)
+    trials = place.do(job, title).result.trials if len(field) > 1 else []
     return next((index for index, trial in enumerate(trials, 1) if trial.won), 0), trials

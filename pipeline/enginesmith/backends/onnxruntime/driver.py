@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 
 from enginesmith import backends, cuda
+from enginesmith.backends.onnxruntime import ONNXRUNTIME
 from enginesmith.core import host
 from enginesmith.core.errors import EnginesmithError
-from enginesmith.core.records import Built, Capability, Signature
+from enginesmith.core.records import Capability
 from enginesmith.core.samples import Arrays
-from enginesmith.core.storage import copy_graph, graph_files
-from enginesmith.core.targets import Target
+from enginesmith.core.storage import graph_files
+from enginesmith.core.targets import Setup
 
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 _LEVELS = {"disable": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
@@ -27,14 +28,11 @@ _HEAVY = {"Conv", "ConvTranspose", "MatMul", "Gemm", "FusedConv", "FusedMatMul",
 _HEAVY |= {"QLinearConv", "QLinearMatMul", "MatMulInteger", "MatMulIntegerToFloat", "QGemm"}
 
 
-def probe(target: Target) -> Capability:
-    wheels = backends.installed("onnxruntime")
-    if not wheels:
-        return backends.missing("onnxruntime")
-    version = backends.version("onnxruntime")
-    if target.device_kind == "cpu":
+def probe(setup: Setup) -> Capability:
+    wheels, version = ONNXRUNTIME.installed(), ONNXRUNTIME.version()
+    if setup.device_kind == "cpu":
         return Capability(version=version, build=True, run=True)
-    card = cuda.find_card(target)
+    card = cuda.find_card(setup)
     if isinstance(card, str):
         return Capability(version=version, reason=card)
     if list(wheels) != ["onnxruntime-gpu"]:
@@ -43,37 +41,31 @@ def probe(target: Target) -> Capability:
     return Capability(version=version, build=True, run=True, hardware=card.kind)
 
 
-def build(graph: Path, folder: Path, target: Target, signature: Signature) -> Built:
-    """The portable graph is the artifact: ONNX Runtime's optimised form is tied to one processor."""
-    copy_graph(graph, folder)
-    return Built(file=graph.name)
-
-
-def open_artifact(artifact: Path, target: Target, throughput: bool = False, profile: Path | None = None) -> Session:
+def open_artifact(artifact: Path, setup: Setup, throughput: bool = False, profile: Path | None = None) -> Session:
     import onnxruntime as ort
 
     options = _options()
     if profile is not None:
         options.enable_profiling, options.profile_file_prefix = True, str(profile)
-    level = _LEVELS[target.options.optimization_level]
+    level = _LEVELS[setup.options.optimization_level]
     options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, f"ORT_{level}")
-    options.intra_op_num_threads = target.options.threads or host.cores()
-    if target.device_kind == "cpu":
+    options.intra_op_num_threads = setup.options.threads or host.cores()
+    if setup.device_kind == "cpu":
         if throughput:
             options.intra_op_num_threads = 1  # one call on each core beats all cores on each call
         runner = Session(ort.InferenceSession(artifact, options, providers=[CPU]))
-        runner.concurrency = (target.options.threads or host.cores()) if throughput else 1
+        runner.concurrency = (setup.options.threads or host.cores()) if throughput else 1
         return runner
     ort.preload_dlls()
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-    provider = (CUDA, {"device_id": target.device_index, "use_tf32": int(target.options.tf32)})
-    return CudaSession(ort.InferenceSession(artifact, options, providers=[provider]), target.device_index)
+    provider = (CUDA, {"device_id": setup.device_index, "use_tf32": int(setup.options.tf32)})
+    return CudaSession(ort.InferenceSession(artifact, options, providers=[provider]), setup.device_index)
 
 
-def layer_times(artifact: Path, target: Target, inputs: Arrays, calls: int = 10) -> list[tuple[str, str, float]]:
+def layer_times(artifact: Path, setup: Setup, inputs: Arrays, calls: int = 10) -> list[tuple[str, str, float]]:
     """Each kernel's name, type and median milliseconds."""
     with tempfile.TemporaryDirectory() as folder:
-        runner = open_artifact(artifact, target, profile=Path(folder) / "profile")
+        runner = open_artifact(artifact, setup, profile=Path(folder) / "profile")
         for _ in range(calls):
             runner(inputs)
         events = json.loads(Path(runner.session.end_profiling()).read_bytes())

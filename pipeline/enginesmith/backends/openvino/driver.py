@@ -16,11 +16,12 @@ from typing import Any
 import numpy as np
 
 from enginesmith import backends
+from enginesmith.backends.openvino import OPENVINO
 from enginesmith.core.errors import EnginesmithError
 from enginesmith.core.records import Built, Capability, Signature
 from enginesmith.core.samples import Arrays
 from enginesmith.core.storage import copy_graph
-from enginesmith.core.targets import Target
+from enginesmith.core.targets import Setup
 
 ARTIFACT = "model.xml"
 REDUCED = "reduced.xml"  # the graph beside it in a lower precision, where that was chosen on the deploy host
@@ -28,15 +29,13 @@ _PRODUCTS = {"Convolution", "GroupConvolution", "Deconvolution", "FullyConnected
 _OPENED_IN: set[int] = set()  # processes; a forked one inherits its ancestors'
 
 
-def probe(target: Target) -> Capability:
-    version = backends.version("openvino")
-    if version is None:
-        return backends.missing("openvino")
-    if target.device_kind == "cpu":
+def probe(setup: Setup) -> Capability:
+    version = OPENVINO.version()
+    if setup.device_kind == "cpu":
         return Capability(version=version, build=True, run=True)
     import openvino as ov
 
-    core, device = ov.Core(), _device(target)
+    core, device = ov.Core(), _device(setup)
     if not any(f"{known}.0".startswith(device) for known in core.available_devices):
         return Capability(version=version, reason=f"needs an Intel {device} and its driver")
     return Capability(version=version, build=True, run=True, hardware=core.get_property(device, "FULL_DEVICE_NAME"))
@@ -81,7 +80,7 @@ def save_beside(graph: Path, model: Any, folder: Path) -> None:
     ov.save_model(model, folder / REDUCED, compress_to_fp16=False)
 
 
-def build(graph: Path, folder: Path, target: Target, signature: Signature) -> Built:
+def build(graph: Path, folder: Path, setup: Setup, signature: Signature) -> Built:
     import openvino as ov
 
     artifact = folder / ARTIFACT
@@ -89,42 +88,42 @@ def build(graph: Path, folder: Path, target: Target, signature: Signature) -> Bu
         for suffix in (".xml", ".bin"):
             shutil.copyfile(graph.with_name(REDUCED).with_suffix(suffix), artifact.with_suffix(suffix))
     else:
-        ov.save_model(read_graph(graph), artifact, compress_to_fp16=target.precision == "fp16")
+        ov.save_model(read_graph(graph), artifact, compress_to_fp16=setup.precision == "fp16")
     halves = 'element_type="f16"' in artifact.read_text(encoding="utf-8")
-    if target.precision == "fp16" and not halves:
+    if setup.precision == "fp16" and not halves:
         raise EnginesmithError(
             "the model has no weights that FP16 can hold, so this would be FP32; use precision: fp32"
         )
     return Built(file=ARTIFACT)
 
 
-def open_artifact(artifact: Any, target: Target, throughput: bool = False, counters: bool = False) -> Compiled:
+def open_artifact(artifact: Any, setup: Setup, throughput: bool = False, counters: bool = False) -> Compiled:
     """`artifact` is a path, or a model in memory."""
     import openvino as ov
 
-    options, on_cpu = target.options, target.device_kind == "cpu"
+    options, on_cpu = setup.options, setup.device_kind == "cpu"
     # Left alone, a CPU with BF16 computes in it without a word.
-    asked = options.inference_precision or ("f32" if on_cpu or target.precision == "fp32" else "f16")
+    asked = options.inference_precision or ("f32" if on_cpu or setup.precision == "fp32" else "f16")
     settings: dict[str, Any] = {"PERFORMANCE_HINT": "THROUGHPUT" if throughput else "LATENCY"}
     if counters:
         settings["PERF_COUNT"] = True
-    if target.device_kind != "npu":
+    if setup.device_kind != "npu":
         settings["INFERENCE_PRECISION_HINT"] = asked
     if on_cpu and options.threads:
         settings["INFERENCE_NUM_THREADS"] = options.threads
     if throughput and options.streams:
         settings["NUM_STREAMS"] = str(options.streams)
-    runner = Compiled(ov.Core().compile_model(artifact, _device(target), settings))
+    runner = Compiled(ov.Core().compile_model(artifact, _device(setup), settings))
     if _OPENED_IN and os.getpid() not in _OPENED_IN:
         # With no model left, oneTBB lets go of its threads at exit, and aborts on those that only the parent has.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(runner))
     _OPENED_IN.add(os.getpid())
-    if target.precision == "fp32" and asked == "f32" and runner.computes_in != "f32":
+    if setup.precision == "fp32" and asked == "f32" and runner.computes_in != "f32":
         raise EnginesmithError(f"this device computes in {runner.computes_in}, not in FP32; use precision: fp16")
     return runner
 
 
-def inner_tensors(artifact: Path, target: Target, names: Collection[str], inputs: Arrays) -> Arrays:
+def inner_tensors(artifact: Path, setup: Setup, names: Collection[str], inputs: Arrays) -> Arrays:
     import openvino as ov
 
     model = ov.Core().read_model(artifact)
@@ -136,12 +135,12 @@ def inner_tensors(artifact: Path, target: Target, names: Collection[str], inputs
             if op.get_type_name() != "Result" and port.names & set(names)
         ]
     )
-    return open_artifact(model, target)(inputs)
+    return open_artifact(model, setup)(inputs)
 
 
-def layer_times(artifact: Path, target: Target, inputs: Arrays, calls: int = 10) -> list[tuple[str, str, float]]:
+def layer_times(artifact: Path, setup: Setup, inputs: Arrays, calls: int = 10) -> list[tuple[str, str, float]]:
     """Each kernel's name, type and mean milliseconds."""
-    runner = open_artifact(artifact, target, counters=True)
+    runner = open_artifact(artifact, setup, counters=True)
     for _ in range(calls):
         runner(inputs)
     layers = (layer.get_rt_info() for layer in runner.model.get_runtime_model().get_ops())
@@ -149,8 +148,8 @@ def layer_times(artifact: Path, target: Target, inputs: Arrays, calls: int = 10)
     return [(names.split(",")[0], kind, float(time) / 1e3) for names, kind, time in rows if time != "not_executed"]
 
 
-def _device(target: Target) -> str:
-    return target.device.upper().replace(":", ".")
+def _device(setup: Setup) -> str:
+    return setup.device.upper().replace(":", ".")
 
 
 class Compiled(backends.Runner):

@@ -17,7 +17,7 @@ from enginesmith.core import storage
 from enginesmith.core.errors import EnginesmithError, suggest
 from enginesmith.core.records import Built, Capability, Signature
 from enginesmith.core.samples import Arrays, corner
-from enginesmith.core.targets import Target
+from enginesmith.core.targets import Setup
 from enginesmith.cuda.runner import PlanRunner, load_plugins, logger_for
 
 ARTIFACT = "model.engine"
@@ -28,37 +28,37 @@ class Refused(EnginesmithError):
     """The parser or the builder will not take a graph."""
 
 
-def library(target: Target) -> Any:
-    return importlib.import_module(target.backend.replace("-", "_"))
+def library(setup: Setup) -> Any:
+    return importlib.import_module(setup.backend.replace("-", "_"))
 
 
-def probe(target: Target) -> Capability:
+def probe(setup: Setup) -> Capability:
     try:
-        trt = library(target)
+        trt = library(setup)
     except ImportError:
-        return backends.missing(target.backend)
-    version, card = trt.__version__, cuda.find_card(target)
-    if int(version.split(".")[0]) < 10 and target.backend == "tensorrt":
+        return backends.named(setup.backend).missing()
+    version, card = trt.__version__, cuda.find_card(setup)
+    if int(version.split(".")[0]) < 10 and setup.backend == "tensorrt":
         return Capability(version=version, reason=f"needs TensorRT 10 or 11, not {version}: pip install -U tensorrt")
     if not isinstance(card, str):
         return Capability(version=version, build=True, run=True, hardware=card.kind)
-    ahead_of_time = target.backend == "tensorrt-rtx" and "CURRENT" not in target.options.compute_capabilities
-    return Capability(version=version, build=ahead_of_time and not target.gpu, reason=card)
+    ahead_of_time = setup.backend == "tensorrt-rtx" and "CURRENT" not in setup.options.compute_capabilities
+    return Capability(version=version, build=ahead_of_time and not setup.gpu, reason=card)
 
 
-def build(graph: Path, folder: Path, target: Target, signature: Signature) -> Built:
-    with _on_card(target) as card:
-        (folder / ARTIFACT).write_bytes(compile_plan(library(target), graph, target, signature, card)[0])
-    return Built(file=ARTIFACT, reason=why_not_here(folder / ARTIFACT, target))
+def build(graph: Path, folder: Path, setup: Setup, signature: Signature) -> Built:
+    with _on_card(setup) as card:
+        (folder / ARTIFACT).write_bytes(compile_plan(library(setup), graph, setup, signature, card)[0])
+    return Built(file=ARTIFACT, reason=why_not_here(folder / ARTIFACT, setup))
 
 
-def why_not_here(plan: Path, target: Target) -> str | None:
+def why_not_here(plan: Path, setup: Setup) -> str | None:
     """An RTX plan is made ahead of time, for a list of cards that may leave out this host's."""
-    trt = library(target)
-    with _on_card(target) as card:
-        if card is None or target.backend != "tensorrt-rtx":
+    trt = library(setup)
+    with _on_card(setup) as card:
+        if card is None or setup.backend != "tensorrt-rtx":
             return None
-        cards, runtime = target.options.compute_capabilities or RTX_DEFAULT_CARDS, trt.Runtime(logger_for(trt))
+        cards, runtime = setup.options.compute_capabilities or RTX_DEFAULT_CARDS, trt.Runtime(logger_for(trt))
         with plan.open("rb") as file:
             _, causes = runtime.get_engine_validity(file.read(runtime.engine_header_size))
     listed = "CURRENT" in cards or "SM{}{}".format(*card.capability) in cards
@@ -67,12 +67,12 @@ def why_not_here(plan: Path, target: Target) -> str | None:
     return None
 
 
-def open_artifact(artifact: Path, target: Target, throughput: bool = False) -> backends.Runner:
-    options, trt, plan = target.options, library(target), artifact.read_bytes()
+def open_artifact(artifact: Path, setup: Setup, throughput: bool = False) -> backends.Runner:
+    options, trt, plan = setup.options, library(setup), artifact.read_bytes()
     runner = PlanRunner(
         trt,
         plan,
-        cuda.open_device(target.device_index, options.cuda_binding),
+        cuda.open_device(setup.device_index, options.cuda_binding),
         plugins=options.plugins,
         streams=options.streams,
         cuda_graph=options.cuda_graph,
@@ -81,26 +81,31 @@ def open_artifact(artifact: Path, target: Target, throughput: bool = False) -> b
     return cast(backends.Runner, runner)
 
 
-def layer_times(artifact: Path, target: Target, inputs: Arrays) -> list[tuple[str, str, float]]:
+def layer_times(artifact: Path, setup: Setup, inputs: Arrays) -> list[tuple[str, str, float]]:
     """Each layer's first node, its own name, and its median milliseconds. A fused layer lists its nodes with +."""
-    with cast(PlanRunner, open_artifact(artifact, target)) as runner:
+    with cast(PlanRunner, open_artifact(artifact, setup)) as runner:
         times = runner.layer_times(inputs)
     return [(re.sub(r"^(PWN\()+", "", name).partition(" + ")[0], name[:60], time) for name, time in times.items()]
 
 
-def plugin_names(target: Target) -> set[str]:
+def output_shapes(graph: Path, setup: Setup, signature: Signature) -> dict[str, tuple[int, ...]]:
+    """Build a graph for what TensorRT infers of it, which needs no card."""
+    return compile_plan(library(setup), graph, setup, signature)[1]
+
+
+def plugin_names(setup: Setup) -> set[str]:
     """The operators that the target's plugin libraries register."""
-    trt = library(target)
-    load_plugins(trt, target.options.plugins)
+    trt = library(setup)
+    load_plugins(trt, setup.options.plugins)
     return {creator.name for creator in trt.get_plugin_registry().all_creators}
 
 
 def compile_plan(
-    trt: Any, graph: Path, target: Target, signature: Signature, card: cuda.Card | None = None
+    trt: Any, graph: Path, setup: Setup, signature: Signature, card: cuda.Card | None = None
 ) -> tuple[Any, dict[str, tuple[int, ...]]]:
     """The plan, and the output shapes that TensorRT inferred (-1 where dynamic)."""
     logger = logger_for(trt)
-    load_plugins(trt, target.options.plugins)
+    load_plugins(trt, setup.options.plugins)
     builder = trt.Builder(logger)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, logger)
@@ -112,9 +117,9 @@ def compile_plan(
     shapes = {tensor.name: tuple(tensor.shape) for tensor in map(network.get_output, range(network.num_outputs))}
     _check_shapes(shapes, signature)
     config = builder.create_builder_config()
-    _configure(trt, config, target)
-    _add_profiles(builder, network, config, signature, target.options.streams)
-    with _timing_cache(config, target, trt.__version__, card):
+    _configure(trt, config, setup)
+    _add_profiles(builder, network, config, signature, setup.options.streams)
+    with _timing_cache(config, setup, trt.__version__, card):
         plan = builder.build_serialized_network(network, config)
     print(*logger.warnings, *logger.errors, sep="\n")  # into the log
     if plan is None:
@@ -153,8 +158,8 @@ def _check_shapes(shapes: dict[str, tuple[int, ...]], signature: Signature) -> N
             raise EnginesmithError(f"TensorRT gives output '{spec.name}' the shape {list(got)}, not {spec.shape}")
 
 
-def _configure(trt: Any, config: Any, target: Target) -> None:
-    options = target.options
+def _configure(trt: Any, config: Any, setup: Setup) -> None:
+    options = setup.options
     (config.set_flag if options.tf32 else config.clear_flag)(trt.BuilderFlag.TF32)
     if options.workspace is not None:
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, int(options.workspace))
@@ -199,19 +204,19 @@ def _add_profiles(builder: Any, network: Any, config: Any, signature: Signature,
 
 
 @contextlib.contextmanager
-def _on_card(target: Target) -> Iterator[cuda.Card | None]:
-    if isinstance(cuda.find_card(target), str):
+def _on_card(setup: Setup) -> Iterator[cuda.Card | None]:
+    if isinstance(cuda.find_card(setup), str):
         yield None
         return
-    device = cuda.open_device(target.device_index, target.options.cuda_binding)
+    device = cuda.open_device(setup.device_index, setup.options.cuda_binding)
     with contextlib.closing(device), device.current():
         yield device.card
 
 
 @contextlib.contextmanager
-def _timing_cache(config: Any, target: Target, version: str, card: cuda.Card | None) -> Iterator[None]:
+def _timing_cache(config: Any, setup: Setup, version: str, card: cuda.Card | None) -> Iterator[None]:
     """Keep kernel timings between builds on one type of card. RTX times nothing ahead of time."""
-    if card is None or target.backend != "tensorrt":
+    if card is None or setup.backend != "tensorrt":
         yield
         return
     path = storage.cache_root() / "timing" / re.sub(r"\W+", "-", f"{card.kind} {version}")

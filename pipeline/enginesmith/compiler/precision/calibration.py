@@ -138,7 +138,7 @@ def collect(model: ir.Model, extra: Iterable[ir.Value], bundle: Bundle) -> dict[
     for done, tensors in enumerate(layers.watch(model, found, bundle.data("calibration", "stretched")), 1):
         for name, array in tensors.items():
             found[name].add(array, size)
-        workers.progress("calibrating", min(done / bundle.batches("calibration"), 1))
+        workers.progress("calibrating", min(done / len(bundle.paths("calibration")), 1))
     return {name: one for name, one in found.items() if one.count and np.isfinite([one.low, one.high]).all()}
 
 

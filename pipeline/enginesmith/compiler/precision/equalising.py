@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
+from enginesmith.backends import Grids
 from enginesmith.compiler.graphs import nodes, tidying
 from enginesmith.compiler.graphs.builder import Builder
 from enginesmith.compiler.precision import weights
 from enginesmith.compiler.precision.calibration import Statistics, weighted_layers
-from enginesmith.compiler.precision.qdq import Form
 from enginesmith.compiler.support.quantisation import output_axis
 
 _PASSING = {"Relu", "LeakyRelu", "MaxPool", "AveragePool", "GlobalAveragePool", "Add"}
@@ -28,7 +28,7 @@ class Group:
     readers: list[ir.Node] = field(default_factory=list)
 
 
-def apply(model: ir.Model, statistics: dict[str, Statistics], form: Form) -> dict[str, Statistics]:
+def apply(model: ir.Model, statistics: dict[str, Statistics], form: Grids) -> dict[str, Statistics]:
     """Changes `model`, and gives the statistics of its tensors as they now are."""
     layers, seen, statistics = set(weighted_layers(model)), set[ir.Value](), dict(statistics)
     for start in [node.outputs[0] for node in model.graph if node in layers and node.op_type == "Conv"]:

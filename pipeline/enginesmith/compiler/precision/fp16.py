@@ -18,7 +18,6 @@ from enginesmith.core.precisions import FP16
 from enginesmith.core.records import Reduced
 from enginesmith.core.samples import Sample
 from enginesmith.core.storage import GRAPH, copy_graph
-from enginesmith.core.targets import Target
 from enginesmith.jobs import workers
 from enginesmith.measure.bundle import Bundle
 from enginesmith.measure.comparison import Comparison
@@ -36,11 +35,11 @@ def steering(bundle: Bundle) -> Iterator[Sample]:
             yield sample
 
 
-def safe_nodes(model: ir.Model, target: Target, bundle: Bundle) -> list[str]:
+def safe_nodes(model: ir.Model, task: search.Task) -> list[str]:
     """The nodes whose ranges FP16 can hold, less those that the target pins."""
     workers.progress("measuring ranges")
-    samples = itertools.chain(steering(bundle), itertools.islice(bundle.data("calibration"), 4))
-    kept = ranges.unsafe_nodes(model, ranges.measure(model, samples)) | layers.matching(model, target.keep_fp32)
+    samples = itertools.chain(steering(task.data), itertools.islice(task.data.data("calibration"), 4))
+    kept = ranges.unsafe_nodes(model, ranges.measure(model, samples)) | layers.matching(model, task.keep_fp32)
     return [name for name in half.candidates(model) if name not in kept]
 
 
@@ -48,25 +47,26 @@ def _is_weight(value: ir.Value | None) -> bool:
     return nodes.is_constant(value) and nodes.is_tensor(value, half.FLOAT)
 
 
-def reduce(graph: Path, model: ir.Model, target: Target, bundle: Bundle, folder: Path) -> Reduced:
-    clock, limits = search.Clock(bundle.accuracy.search_seconds), bundle.limits(FP16)
-    stored = Nncf(graph, model, target, bundle) if target.backend == "openvino" else None
-    runs_here = stored is not None and target.device_kind == "cpu"
-    if runs_here and not target.keep_fp32:  # OpenVINO's own compression stands where it is good enough
+def reduce(task: search.Task, model: ir.Model, folder: Path) -> Reduced:
+    graph, setup, bundle = task.graph, task.setup, task.data
+    clock, limits = search.Clock(task.search_seconds), bundle.limits(FP16)
+    stored = Nncf(task, model) if task.form.in_ir else None
+    runs_here = stored is not None and setup is not None
+    if runs_here and setup and not task.keep_fp32:  # OpenVINO's own compression stands where it is good enough
         with tempfile.TemporaryDirectory() as scratch:
-            plain = Path(scratch) / openvino.build(graph, Path(scratch), target, bundle.signature).file
+            plain = Path(scratch) / openvino.build(graph, Path(scratch), setup, bundle.signature).file
             comparison = Comparison(limits, bundle.signature).run(
-                openvino.open_artifact(plain, target), steering(bundle)
+                openvino.open_artifact(plain, setup), steering(bundle)
             )
         if comparison.excess() <= AIM:
             copy_graph(graph, folder)
             return Reduced(recipe="FP16 weights")
     if runs_here:  # where FP16 is only storage, no range is unsafe
-        pinned = layers.matching(model, target.keep_fp32)
+        pinned = layers.matching(model, task.keep_fp32)
         possible = [node.name for node in model.graph if any(map(_is_weight, node.inputs)) or node.name in pinned]
         safe = [name for name in possible if name not in pinned]
     else:
-        possible, safe = half.candidates(model), safe_nodes(model, target, bundle)
+        possible, safe = half.candidates(model), safe_nodes(model, task)
     result = Reduced(recipe="FP16 weights" if runs_here else "measured ranges")
     if not safe:
         what = "has weights that FP16 can hold" if runs_here else "can compute in FP16 safely"

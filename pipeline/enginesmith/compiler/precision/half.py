@@ -7,6 +7,7 @@ from collections.abc import Collection
 import numpy as np
 import onnx_ir as ir
 
+from enginesmith import backends
 from enginesmith.compiler.graphs import nodes, tidying
 from enginesmith.compiler.graphs.builder import Builder
 from enginesmith.compiler.support import matrix
@@ -15,8 +16,9 @@ HALF, FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
 
 
 def candidates(model: ir.Model) -> list[str]:
-    """The FP32 nodes that could run in FP16, in order. One graph serves ONNX Runtime and both TensorRTs."""
-    tables, names = [matrix.load(backend) for backend in ("onnxruntime", "tensorrt", "tensorrt-rtx")], []
+    """The FP32 nodes that could run in FP16, in order. One graph serves every backend that takes this form."""
+    rounded = backends.Form("rounded", simulated=True)
+    tables, names = [matrix.load(one.name) for one in backends.BUILT_IN.values() if rounded in one.forms.values()], []
     for node in model.graph:
         schema = nodes.schema_of(node.op_type, nodes.opset(model), node.domain)
         values = [

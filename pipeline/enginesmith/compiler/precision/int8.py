@@ -20,9 +20,7 @@ from enginesmith.compiler.precision.own_int8 import Qdq
 from enginesmith.core.errors import EnginesmithError
 from enginesmith.core.precisions import INT8
 from enginesmith.core.records import Reduced
-from enginesmith.core.targets import Target
 from enginesmith.jobs import workers
-from enginesmith.measure.bundle import Bundle
 from enginesmith.measure.comparison import Comparison, Limits
 
 LEAST_SHARE = 0.1  # of multiply-adds; with less, the engine is not called INT8
@@ -48,23 +46,23 @@ class Attempt:
 
 
 class Search:
-    def __init__(self, graph: Path, model: ir.Model, target: Target, bundle: Bundle, calibrated: Path) -> None:
-        self.model, self.target, self.bundle = model, target, bundle
-        self.clock, self.limits = search.Clock(bundle.accuracy.search_seconds), bundle.limits(INT8)
+    def __init__(self, task: search.Task, model: ir.Model) -> None:
+        self.task, self.model, self.bundle = task, model, (bundle := task.data)
+        self.clock, self.limits = search.Clock(task.search_seconds), bundle.limits(INT8)
         self.work = calibration.multiply_adds(model, bundle)
-        self.pinned = layers.matching(model, target.keep_fp32)
+        self.pinned = layers.matching(model, task.keep_fp32)
         self.layers = [node.name for node in calibration.weighted_layers(model) if node.name not in self.pinned]
         if not self.layers:
             raise EnginesmithError(
                 "there is no convolution or matrix product with weights to quantise; use fp16 or fp32"
             )
-        self.own = Qdq(graph, model, target, calibration.load(calibrated))
-        self.nncf = Nncf(graph, model, target, bundle) if target.backend == "openvino" else None
+        self.own = Qdq(task, model)
+        self.nncf = Nncf(task, model) if task.form.in_ir else None
         self.attempts: list[Attempt] = []
         self._best: Any = None
         self._size_misses = False
         # Errors are multiples of the limit, scaled to its default. A task's budget has no labels here to be tested on.
-        self.aim = min(_MARGIN * _SCALE, ERROR_PER_DROP * bundle.accuracy.max_drop if bundle.scored else 1)
+        self.aim = min(_MARGIN * _SCALE, 1 if task.max_drop is None else ERROR_PER_DROP * task.max_drop)
 
     @functools.cached_property
     def ranked(self) -> list[search.Group]:
@@ -131,14 +129,13 @@ class Search:
             self.attempt(replace(best.recipe, name=f"{best.recipe.name}, INT8 scores", scores=True), best.kept)
 
     def run(self, folder: Path) -> Reduced:
-        # Better calibration costs no speed, so every recipe gets its turn. Stand-ins are not worth that.
-        real = not (self.bundle.exported.stand_ins or self.bundle.prepared.stand_ins)
+        # Better calibration costs no speed, so every recipe gets its turn.
         # NNCF also quantises attention's own products, which is faster, so it stands where it has room to spare.
         turns: list[tuple[Any, float]] = [(self.nncf.recipe, _ROOM_TO_SPARE)] if self.nncf else []
         turns += [(recipe, 0.1) for recipe in self.own.recipes]
         for index, (recipe, enough) in enumerate(turns):
             workers.progress(recipe.name, index / len(turns))
-            met = self.attempt(recipe, ()) <= self.aim * (enough if real else 1)
+            met = self.attempt(recipe, ()) <= self.aim * (enough if self.task.thorough else 1)
             if (met and self.best.share >= LEAST_SHARE) or (index + 1 < len(turns) and self.clock.spent(0.5)):
                 break
         result, recipe = Reduced(recipe=""), self.best_own_recipe
@@ -153,8 +150,8 @@ class Search:
             raise EnginesmithError(
                 f"only {best.share:.0%} of the multiply-adds can run in INT8, so this would not be INT8; use fp16"
             )
-        if self.target.is_tensorrt and nodes.opset(self.model) >= 19:  # where Q/DQ takes FP16
-            self.own.in_half = fp16.safe_nodes(self.model, self.target, self.bundle)
+        if self.task.form.half_around and nodes.opset(self.model) >= 19:  # where Q/DQ takes FP16
+            self.own.in_half = fp16.safe_nodes(self.model, self.task)
             mixed = self.own.make(best.recipe, self.pinned | best.kept)
             if self.own.in_half and (error := self.error(self.own.open(mixed))) <= max(self.aim, best.error * 1.02):
                 made, result.recipe, best.error = mixed, f"{result.recipe}; FP16 around it", error

@@ -7,10 +7,9 @@ from pathlib import Path
 import onnx_ir as ir
 
 from enginesmith.compiler.graphs import files, tidying
-from enginesmith.compiler.precision import calibration, fp16, int8, qdq
+from enginesmith.compiler.precision import calibration, fp16, int8, qdq, search
 from enginesmith.core.errors import EnginesmithError
 from enginesmith.core.records import Record, Reduced
-from enginesmith.core.targets import Target
 from enginesmith.measure.bundle import Bundle
 
 
@@ -28,14 +27,9 @@ def calibrate(graph: Path, bundle: Bundle, folder: Path) -> Record:
     return Record()
 
 
-def reduce(graph: Path, target: Target, bundle: Bundle, folder: Path, calibrated: Path | None = None) -> Reduced:
-    """`calibrated` is the folder that `calibrate` wrote, for INT8."""
-    model = _typed(graph)
-    if calibrated is not None:
-        return int8.Search(graph, model, target, bundle, calibrated).run(folder)
-    return fp16.reduce(graph, model, target, bundle, folder)
-
-
-def most_sensitive(graph: Path, target: Target, bundle: Bundle, calibrated: Path) -> list[str]:
-    """For an INT8 engine that missed its budget although the search saw no need to rank its layers."""
-    return int8.Search(graph, _typed(graph), target, bundle, calibrated).most_sensitive()
+def reduce(task: search.Task, folder: Path, only_ranks: bool = False) -> Reduced:
+    model = _typed(task.graph)
+    if task.form.graph == "rounded":
+        return fp16.reduce(task, model, folder)
+    found = int8.Search(task, model)
+    return Reduced(recipe="", most_sensitive=found.most_sensitive()) if only_ranks else found.run(folder)

@@ -14,8 +14,8 @@ import onnx_ir as ir
 
 from enginesmith.backends import Runner
 from enginesmith.backends.openvino import driver as openvino
+from enginesmith.compiler.precision.search import Task
 from enginesmith.core.samples import Arrays
-from enginesmith.core.targets import Target
 from enginesmith.measure.bundle import Bundle
 
 MOST_BATCHES = 32
@@ -46,8 +46,8 @@ TRANSFORMER, CONVOLUTIONAL = Recipe("NNCF transformer, SmoothQuant 0.5", 0.5), R
 
 
 class Nncf:
-    def __init__(self, graph: Path, model: ir.Model, target: Target, bundle: Bundle) -> None:
-        self.graph, self.model, self.target, self.bundle = graph, model, target, bundle
+    def __init__(self, task: Task, model: ir.Model) -> None:
+        self.graph, self.model, self.setup, self.bundle = task.graph, model, task.setup, task.data
         self._results = {node.name: node.outputs[0].name for node in model.graph}
         products = {node.op_type for node in model.graph}
         self.recipe = (
@@ -64,14 +64,16 @@ class Nncf:
         nncf.set_log_level(logging.ERROR)
         model = openvino.read_graph(self.graph)
         # 7-bit weights: CPUs without VNNI add two products in 16 bits, and the file may be moved to one.
-        overflow = advanced.OverflowFix.ENABLE if self.target.device_kind == "cpu" else advanced.OverflowFix.DISABLE
+        overflow = (
+            advanced.OverflowFix.ENABLE if self.setup and self.setup.device == "cpu" else advanced.OverflowFix.DISABLE
+        )
         settings = advanced.AdvancedQuantizationParameters(overflow_fix=overflow, batchwise_statistics=False)
         settings.smooth_quant_alphas = advanced.AdvancedSmoothQuantParameters(matmul=recipe.smoothing or -1)
         located = self._locate(model, kept)
         return nncf.quantize(
             model,
             nncf.Dataset(_Batches(self.bundle, [port.names for port in model.inputs])),
-            subset_size=MOST_BATCHES + self.bundle.batches("stretched"),
+            subset_size=MOST_BATCHES + len(self.bundle.paths("stretched")),
             model_type=nncf.ModelType.TRANSFORMER if recipe.smoothing else None,
             ignored_scope=nncf.IgnoredScope(
                 names=[op.get_friendly_name() for ops in located.values() for op in ops], validate=False
@@ -114,7 +116,8 @@ class Nncf:
         return {name for name, group in products.items() if any(map(is_quantised, group))}
 
     def open(self, made: Any) -> Runner:
-        return openvino.open_artifact(made, self.target.model_copy(update={"device": "cpu"}))
+        assert self.setup is not None
+        return openvino.open_artifact(made, self.setup.changed(device="cpu"))
 
     def save(self, made: Any, folder: Path) -> None:
         openvino.save_beside(self.graph, made, folder)
@@ -134,7 +137,7 @@ class _Batches:
         self._bundle, self._ports = bundle, ports
 
     def __iter__(self) -> Iterator[Arrays]:
-        step = max(self._bundle.batches("calibration") // MOST_BATCHES, 1)
+        step = max(len(self._bundle.paths("calibration")) // MOST_BATCHES, 1)
         spread = itertools.islice(self._bundle.data("calibration"), 0, step * MOST_BATCHES, step)
         for sample in itertools.chain(self._bundle.data("stretched"), spread):
             yield {name: sample.inputs[name] for names in self._ports for name in names & sample.inputs.keys()}

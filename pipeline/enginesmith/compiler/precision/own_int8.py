@@ -9,15 +9,15 @@ from typing import Any
 
 import onnx_ir as ir
 
+from enginesmith import backends
 from enginesmith.backends import Runner
-from enginesmith.backends.onnxruntime import driver as onnxruntime
 from enginesmith.backends.openvino import driver as openvino
 from enginesmith.compiler.graphs import files, nodes
 from enginesmith.compiler.precision import calibration, equalising, half, qdq, simulation
+from enginesmith.compiler.precision.search import Task
 from enginesmith.compiler.support.quantisation import breach
 from enginesmith.core.errors import EnginesmithError
 from enginesmith.core.storage import GRAPH
-from enginesmith.core.targets import Target
 
 
 class Qdq:
@@ -28,11 +28,14 @@ class Qdq:
         qdq.Recipe("MSE, SmoothQuant, compensated rounding", smoothing=True, clipping=True, correction=True),
     )
 
-    def __init__(
-        self, graph: Path, model: ir.Model, target: Target, statistics: dict[str, calibration.Statistics]
-    ) -> None:
-        self.graph, self.model, self.target, self.statistics = graph, model, target, statistics
-        self.form = qdq.form_for(target)
+    def __init__(self, task: Task, model: ir.Model) -> None:
+        assert task.form.grids is not None and task.statistics is not None
+        self.task, self.model, self.form, self.statistics = (
+            task,
+            model,
+            task.form.grids,
+            calibration.load(task.statistics),
+        )
         self.layers = [node.name for node in calibration.weighted_layers(model)]
         self.scores = [node.name for node in calibration.score_products(model)] if self.form.integer_scores else []
         self.in_half: Collection[str] = ()
@@ -57,18 +60,17 @@ class Qdq:
         }
 
     def open(self, made: ir.Model) -> Runner:
-        if self.target.is_tensorrt:
+        if (setup := self.task.setup) is None:
             return simulation.open_model(made.clone())
         with files.temporary(made) as path:
-            backend = openvino if self.target.backend == "openvino" else onnxruntime
-            return backend.open_artifact(path, self.target.model_copy(update={"device": "cpu"}))
+            return backends.driver(setup).open_artifact(path, setup.changed(device="cpu"))
 
     def save(self, made: ir.Model, folder: Path) -> None:
         for node in made.graph if self.form.symmetric else ():
             if broken := breach(node):
                 raise EnginesmithError(f"{node.op_type} node '{node.name}' {broken}")
-        if self.target.backend == "openvino":
+        if self.task.form.in_ir:
             with files.temporary(made) as path:
-                openvino.save_beside(self.graph, openvino.read_graph(path), folder)
+                openvino.save_beside(self.task.graph, openvino.read_graph(path), folder)
         else:
             files.save(made, folder / GRAPH)

@@ -3,52 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from enginesmith.backends import Grids
 from enginesmith.compiler.graphs import nodes, tidying
 from enginesmith.compiler.graphs.builder import Builder
 from enginesmith.compiler.precision import weights
 from enginesmith.compiler.precision.calibration import Statistics, score_products, weighted_layers
 from enginesmith.compiler.support.quantisation import output_axis
-from enginesmith.core import host
-from enginesmith.core.targets import Target
-
-
-@dataclass(frozen=True)
-class Form:
-    """Pairs always stand on the inputs and weights of products, and on a residual's skip input."""
-
-    symmetric: bool
-    """int8 activations with no zero point, in place of uint8."""
-    top: int
-    """The largest weight. CPUs without VNNI add two products in 16 bits, and saturate with more than 63."""
-    integer_results: bool = False
-    """A pair after each convolution too, and int32 biases."""
-    stationary: bool = False
-    """For a runtime that fuses pairs only where they stand: one before a MaxPool, and no zero point on a lone skip."""
-    signed_rows: bool = False
-    """No zero point on a linear layer's input that lies about zero. OpenVINO gains by it only without VNNI."""
-    integer_scores: bool = False
-    """Attention's product of queries and keys is faster in INT8. For OpenVINO that takes VNNI."""
-
-
-FORMS = {
-    "tensorrt": Form(symmetric=True, top=127),
-    "tensorrt-rtx": Form(symmetric=True, top=127),
-    "onnxruntime": Form(symmetric=False, top=63, integer_results=True),
-    "openvino": Form(symmetric=False, top=63, stationary=True),
-}
-
-
-def form_for(target: Target) -> Form:
-    if (target.backend, target.device_kind) != ("openvino", "cpu"):
-        return FORMS[target.backend]
-    vnni = host.has_int8_instructions()
-    return replace(FORMS[target.backend], signed_rows=not vnni, integer_scores=vnni)
 
 
 @dataclass(frozen=True)
@@ -93,7 +59,7 @@ class Quantiser:
     """Changes `model`. `followers` maps each new node to the layer whose float type it must share."""
 
     def __init__(
-        self, model: ir.Model, statistics: dict[str, Statistics], recipe: Recipe, form: Form, memory: dict[Any, Any]
+        self, model: ir.Model, statistics: dict[str, Statistics], recipe: Recipe, form: Grids, memory: dict[Any, Any]
     ) -> None:
         """`memory` keeps each layer's numbers between quantisers of one model, since a search asks for them often."""
         self.model, self.statistics, self.recipe, self.form = model, statistics, recipe, form

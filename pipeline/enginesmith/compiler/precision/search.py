@@ -5,11 +5,29 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
+from enginesmith.backends import Form, Setup
 from enginesmith.jobs import workers
+from enginesmith.measure.bundle import Bundle
 
 MOST_GROUPS = 48
 Group = list[str]
+
+
+class Task(NamedTuple):
+    """The fields of the job `Reduce`, where they are explained."""
+
+    graph: Path
+    form: Form
+    setup: Setup | None
+    keep_fp32: list[str]
+    data: Bundle
+    statistics: Path | None
+    search_seconds: float
+    max_drop: float | None
+    thorough: bool
 
 
 class Clock:

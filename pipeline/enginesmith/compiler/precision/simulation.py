@@ -11,9 +11,9 @@ from enginesmith.backends import Runner
 from enginesmith.backends.onnxruntime import driver as onnxruntime
 from enginesmith.compiler.graphs import files, nodes, tidying
 from enginesmith.compiler.graphs.builder import Builder
-from enginesmith.core.precisions import FP32, PRECISIONS
+from enginesmith.core.errors import brief
+from enginesmith.core.precisions import Precision
 from enginesmith.core.records import Verdict
-from enginesmith.core.targets import Target
 from enginesmith.measure.bundle import Bundle
 from enginesmith.measure.verify import verify
 
@@ -96,18 +96,11 @@ def open_model(model: ir.Model) -> Runner:
         return onnxruntime.open_graph(path, optimise=not rounds)
 
 
-def _is_plugin(node: ir.Node, model: ir.Model) -> bool:
-    return not nodes.schema_of(node.op_type, nodes.opset(model), node.domain) and node.domain != "com.microsoft"
-
-
-def verify_graph(graph: Path, target: Target, bundle: Bundle) -> Verdict:
-    """For a target whose engine cannot run here."""
-    model = files.load(graph)
-    if getattr(target.options, "plugins", None) and any(_is_plugin(node, model) for node in nodes.walk(model)):
-        verdict = Verdict()
-        verdict.parity.notes.append("the graph holds a plugin, which only TensorRT can run, so it was not compared")
-        return verdict
-    # OpenVINO's graph is the float one; its own file holds the lower precision.
-    verdict = verify(open_model(model), bundle, FP32 if target.backend == "openvino" else PRECISIONS[target.precision])
+def verify_graph(graph: Path, precision: Precision, bundle: Bundle) -> Verdict:
+    try:
+        run = onnxruntime.open_graph(graph) if precision.exact else open_model(files.load(graph))
+    except Exception as error:
+        return Verdict(failure=f"ONNX Runtime cannot load the graph: {brief(error, 300)}")
+    verdict = verify(run, bundle, precision)
     verdict.parity.ran_on = "the graph, on ONNX Runtime's CPU provider"
     return verdict

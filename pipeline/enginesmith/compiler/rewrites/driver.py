@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from enginesmith import backends
 from enginesmith.compiler.graphs import nodes, tidying
 from enginesmith.compiler.graphs.builder import Builder, Decline
 from enginesmith.compiler.rewrites import element_types, function_bodies, large_integers, legacy_files, sampling
@@ -19,7 +20,6 @@ from enginesmith.compiler.support.checker import INVALID, Checker, Gap, forget_t
 from enginesmith.core import usercode
 from enginesmith.core.errors import ConfigError
 from enginesmith.core.records import Finding
-from enginesmith.core.targets import Target
 
 FAMILIES = (
     "bitwise", "folding", "fourier", "masks", "matrices", "padding", "pooling", "recurrent", "regions",
@@ -144,13 +144,13 @@ def _finding(node: ir.Node, checker: Checker, reason: str, resolution: str) -> F
         "source": nodes.source_of(node),
     }
     return Finding.model_validate(
-        {"backend": checker.target.backend, "op": node.op_type, "reason": reason, "resolution": resolution, **place}
+        {"backend": checker.backend.name, "op": node.op_type, "reason": reason, "resolution": resolution, **place}
     )
 
 
 def make_runnable(model: ir.Model, rules: Sequence[Rewrite] | None = None) -> bool:
     """Close ONNX Runtime's own gaps, since it judges every graph. True if that changed anything."""
-    checker = Checker(Target(backend="onnxruntime"), trials=False)
+    checker = Checker(backends.JUDGE.setup(), trials=False)
     if not checker.sees_anything(model):
         return False
     changed = any(finding.rewrite for finding in close_gaps(model, checker, rules or built_in()))

@@ -12,9 +12,8 @@ from enginesmith.compiler.graphs import nodes
 from enginesmith.compiler.support import matrix, ranges
 from enginesmith.compiler.support.quantisation import breach
 from enginesmith.compiler.support.traits import fault, traits
-from enginesmith.core.targets import Target
+from enginesmith.core.targets import Setup
 
-_VENDOR_DOMAINS = {"com.microsoft": "onnxruntime", "org.openvinotoolkit": "openvino", "trt": "tensorrt"}
 INVALID = "invalid"
 _NOTED = "traits"
 _BUILD_TELLS = "The build and its verification will tell"
@@ -41,35 +40,35 @@ def forget_traits(node: ir.Node) -> None:
 
 class Checker:
     def __init__(
-        self, target: Target, version: str | None = None, trials: bool = True, plugins: Collection[str] = ()
+        self, setup: Setup, version: str | None = None, trials: bool = True, plugins: Collection[str] = ()
     ) -> None:
-        installed = backends.version(target.backend)
-        self.target, self.plugins = target, plugins
-        self.matrix = matrix.load(target.backend, version or installed)
+        self.setup, self.backend, self.plugins = setup, backends.named(setup.backend), plugins
+        installed = self.backend.version()
+        self.matrix = matrix.load(setup.backend, version or installed)
         # Unless one release is asked for, any may get the graph: `bench` builds it on other hosts.
-        self._misread = matrix.Matrix(target.backend, "", []) if version else matrix.misreadings(target.backend)
-        self.label = f"{target.backend} {self.matrix.version}"
-        # Classic TensorRT cannot build without a GPU, and another release's library says nothing of this one.
+        self._misread = matrix.Matrix(setup.backend, "", []) if version else matrix.misreadings(setup.backend)
+        self.label = f"{setup.backend} {self.matrix.version}"
+        # Another release's library says nothing of this one.
         same = installed is not None and f"{installed}.".startswith(f"{version or installed}.")
-        self._trials = trials and same and target.backend != "tensorrt"
+        self._trials = trials and same and not self.backend.needs_gpu
         self._tried: dict[object, tuple[matrix.Status, str] | None] = {}
 
     def gap(self, node: ir.Node, model: ir.Model, trial: bool = True) -> Gap | None:
-        if node.op_type == "Constant" or self.is_plugin(node):
+        if node.op_type == "Constant" or self.is_plugin(node) or not self.backend.matrices:
             return None
         op, opset = node.op_type, nodes.opset(model)
         broken, found = node.meta.get(_NOTED) or (fault(node, opset), traits(node, opset))
         if broken:
             return Gap(f"is not valid ONNX: it {broken}", (INVALID,))
-        if self.target.is_tensorrt and (broken := breach(node)):
-            return Gap(f"{broken} ({self.target.backend}, documented)")
+        if self.backend.strict_grids and (broken := breach(node)):
+            return Gap(f"{broken} ({self.setup.backend}, documented)")
         doubt = None
         if node.domain in ("", "ai.onnx"):
             facts = found | ranges.conditions(node)
             if entry := self.matrix.gap(op, facts, opset):
                 return Gap(f"{entry.reason} ({self.label}, {entry.evidence})", entry.when)
             if entry := self._misread.gap(op, facts, opset):
-                reason = f"{entry.reason} ({self.target.backend} before {entry.fixed_in}, {entry.evidence})"
+                reason = f"{entry.reason} ({self.setup.backend} before {entry.fixed_in}, {entry.evidence})"
                 return Gap(reason, entry.when, False, f"Build this graph only with {entry.fixed_in} or later")
             if self.matrix.vouches_for(op, facts, opset):
                 return None
@@ -96,9 +95,10 @@ class Checker:
 
         key = (node.op_identifier(), nodes.opset(model), found, str(nodes.attributes(node)))
         if key not in self._tried:
-            on_cpu = {} if self.target.is_tensorrt else {"device": "cpu"}
             try:
-                self._tried[key] = try_node(node, model, self.target.model_copy(update={"precision": "fp32", **on_cpu}))
+                self._tried[key] = try_node(
+                    node, model, self.setup.changed(precision="fp32", device=self.backend.devices[0])
+                )
             except Inconclusive:
                 return None
         return self._tried[key]
@@ -108,7 +108,7 @@ class Checker:
             return None
         what = "is not supported" if status == "unsupported" else "gives wrong results"
         seen = {trait for entry in self.matrix.working(node.op_type, opset) for trait in entry.when}
-        return Gap(f"{what} ({self.target.backend}, tried here: {note})", tuple(sorted(found - seen)))
+        return Gap(f"{what} ({self.setup.backend}, tried here: {note})", tuple(sorted(found - seen)))
 
     def _untried(self, node: ir.Node, opset: int) -> Gap | None:
         if node.domain in ("", "ai.onnx"):
@@ -116,6 +116,6 @@ class Checker:
                 return None
             version = f" for opset {opset}" if self.matrix.knows(node.op_type) else ""
             return Gap(f"is not in the matrix of {self.label}{version}", certain=False)
-        own = self.target.backend.startswith(_VENDOR_DOMAINS.get(node.domain, "\0"))
-        unloaded = bool(getattr(self.target.options, "plugins", None)) and not self.plugins
+        own = node.domain == self.backend.domain
+        unloaded = bool(getattr(self.setup.options, "plugins", None)) and not self.plugins
         return Gap(f"is a custom operator of the domain '{node.domain}'", certain=not (own or unloaded))

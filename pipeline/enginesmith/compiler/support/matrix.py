@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -78,7 +79,7 @@ class Matrix:
 
 
 def _folder(backend: str) -> Path:
-    return Path(backends.__file__).parent / backends.MODULES[backend] / "matrices"
+    return backends.named(backend).matrices or Path(os.devnull)
 
 
 def _number(version: str) -> tuple[int, ...]:
@@ -92,7 +93,8 @@ def versions(backend: str) -> list[str]:
 @functools.cache
 def load(backend: str, version: str | None = None) -> Matrix:
     """The newest matrix that is no newer than `version`; for an older release, the oldest there is."""
-    known = versions(backend)
+    if not (known := versions(backend)):
+        return Matrix(backend, "", [])
     if version is not None and not _number(version):
         raise ConfigError(f"'{version}' is no version; {backend} has matrices for {', '.join(known)}")
     wanted = _number(version) if version else None

@@ -18,9 +18,9 @@ from enginesmith.compiler.support.matrix import Status
 from enginesmith.core.errors import EnginesmithError, WorkerLost, brief
 from enginesmith.core.records import Signature, TensorSpec
 from enginesmith.core.samples import Arrays
-from enginesmith.core.targets import Target
+from enginesmith.core.targets import Setup
 from enginesmith.jobs import workers
-from enginesmith.measure.parity import largest_error
+from enginesmith.measure.comparison import Limits, compared
 
 TOLERANCE = {2: 2e-2, 4: 3e-3, 8: 3e-3}  # by the bytes of a float
 NEEDS_A_CARD = "generateForCurrent"  # where older TensorRT-RTX asks a GPU that is not there
@@ -35,7 +35,7 @@ class Inconclusive(EnginesmithError):
     """A trial ended for a cause that says nothing of the node: a crash, a full disk, a library that does not load."""
 
 
-def attempt(model: ir.Model, target: Target, inputs: Arrays, expected: Arrays | None) -> tuple[Status, str]:
+def attempt(model: ir.Model, setup: Setup, inputs: Arrays, expected: Arrays | None) -> tuple[Status, str]:
     """Build the graph and compare what can be compared: values on a CPU runtime, shapes on TensorRT."""
 
     def build_and_run() -> tuple[Status, str]:
@@ -43,13 +43,14 @@ def attempt(model: ir.Model, target: Target, inputs: Arrays, expected: Arrays | 
         with files.temporary(model) as graph, tempfile.TemporaryDirectory() as folder:
             specs = [TensorSpec(name=name, dtype=str(x.dtype), shape=list(x.shape)) for name, x in inputs.items()]
             try:
-                if target.is_tensorrt:
-                    _, shapes = tensorrt.compile_plan(tensorrt.library(target), graph, target, Signature(inputs=specs))
+                driver, signature = backends.driver(setup), Signature(inputs=specs)
+                if infer := getattr(driver, "output_shapes", None):
+                    shapes = infer(graph, setup, signature)
                     wrong = [name for name, want in (expected or {}).items() if not _fits(shapes[name], want.shape)]
                 else:
-                    backend = backends.backend(target.backend)
-                    built = backend.build(graph, Path(folder), target, Signature(inputs=specs))
-                    runner = backend.open_artifact(Path(folder) / built.file, target)
+                    if not backends.named(setup.backend).runs_graphs:
+                        graph = Path(folder) / driver.build(graph, Path(folder), setup, signature).file
+                    runner = driver.open_artifact(graph, setup)
                     got = runner(inputs) if expected else {}
                     wrong = [name for name, want in (expected or {}).items() if not _close(got[name], want)]
             except Exception as error:
@@ -66,7 +67,7 @@ def attempt(model: ir.Model, target: Target, inputs: Arrays, expected: Arrays | 
 
 def _is_refusal(error: Exception) -> bool:
     """ONNX Runtime and OpenVINO's front end have error classes of their own; OpenVINO's core names its source file."""
-    vendors = type(error).__module__.startswith(("onnxruntime", "openvino")) or isinstance(error, tensorrt.Refused)
+    vendors = type(error).__module__.startswith(tuple(backends.BUILT_IN)) or isinstance(error, tensorrt.Refused)
     from_core = type(error) is RuntimeError and "src/" in str(error)
     return (vendors or from_core) and not _HOST_TROUBLE.search(str(error))
 
@@ -82,10 +83,10 @@ def _fits(inferred: tuple[int, ...], shape: tuple[int, ...]) -> bool:
 
 
 def _close(got: np.ndarray, want: np.ndarray) -> bool:
-    return largest_error(got, want) <= (TOLERANCE[want.itemsize] if want.dtype.kind == "f" else 0)
+    return not compared({"": got}, {"": want}, Limits(override=TOLERANCE.get(want.itemsize))).misses()
 
 
-def try_node(node: ir.Node, model: ir.Model, target: Target) -> tuple[Status, str] | None:
+def try_node(node: ir.Node, model: ir.Model, setup: Setup) -> tuple[Status, str] | None:
     """Try a node by itself. None where it cannot stand alone, which leaves the verdict to the build."""
     present = {value.name: value for value in node.inputs if value is not None}
     if nodes.subgraphs(node) or not all(nodes.is_tensor(v) and v.shape is not None for v in present.values()):
@@ -130,4 +131,4 @@ def try_node(node: ir.Node, model: ir.Model, target: Target) -> tuple[Status, st
         if any(None in (nodes.sizes(v) or []) or v.dtype.is_integer() for v in present.values()):
             return None  # the made-up sizes or values may be what is wrong
         expected = None
-    return attempt(alone, target, inputs, expected)
+    return attempt(alone, setup, inputs, expected)

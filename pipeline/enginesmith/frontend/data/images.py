@@ -42,7 +42,7 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 def white_level(paths: Iterable[Path], warn: Callable[[str], object]) -> int:
-    """The one value that stands for white in all those images that have more than 8 bits."""
+    """The one value that stands for white in all those images that have more than 8 bits, or 0 with none."""
     grey, colour, floats = {}, {}, True
     for path in paths:
         with _opened(path) as file:
@@ -56,7 +56,7 @@ def white_level(paths: Iterable[Path], warn: Callable[[str], object]) -> int:
     if dark := [path for path, top in colour.items() if top <= 1 or peak < 64]:
         warn(f"of 16-bit colour only the upper 8 bits are read, which leaves {listing(dark, 2)} nearly black; {advice}")
     if not grey:
-        return _FULL
+        return 0
     brightest = max(grey, key=grey.__getitem__)
     top = grey[brightest]
     white = next((level for level in (1, *_WHITES)[not floats :] if top <= level), None)

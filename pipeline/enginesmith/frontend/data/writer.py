@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import itertools
 from collections.abc import Iterable, Iterator
@@ -11,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from enginesmith.config.schema import Config, DataSet
+from enginesmith.config.schema import DataSet, Preprocess
 from enginesmith.core import usercode
 from enginesmith.core.errors import ConfigError, EnginesmithError
-from enginesmith.core.records import Exported, Prepared
+from enginesmith.core.records import PreparedSet, Signature
 from enginesmith.core.samples import Arrays, Sample, SampleSet, corner, generate, point_of, within
 from enginesmith.frontend.data import datasets, images
 from enginesmith.frontend.data.datasets import Item
@@ -27,16 +26,12 @@ _LARGEST_BATCH = 8
 
 
 class Writer:
-    def __init__(self, config: Config, exported: Exported, folder: Path) -> None:
-        self.config, self.folder, self.signature = config, folder, exported.signature
-        self.subject = _subject(config)
-        if self.subject.weights_hash() != exported.weights_hash:
-            raise EnginesmithError(
-                "the model has other weights each time that it is built; seed its factory, or give model.checkpoint"
-            )
-        self.preprocessor = datasets.preprocessor(config.data.preprocess, self.subject.source.preprocessor)
-        self.result, self.variety = Prepared(), Variety()
-        self.digests: dict[str, set[bytes]] = {role: set() for role in ("calibration", "held_out", "evaluation")}
+    def __init__(
+        self, subject: Any, signature: Signature, folder: Path, recipe: Preprocess | None, has_metric: bool
+    ) -> None:
+        self.subject, self.signature, self.folder, self.has_metric = subject, signature, folder, has_metric
+        self.preprocessor = datasets.preprocessor(recipe, subject.source.preprocessor)
+        self.result, self.variety = PreparedSet(), Variety()
         self.extents: dict[str, tuple[float, float]] = {}
         first = self.signature.inputs[0].shape[:1]
         self.by_row = datasets.splits_by_row(self.signature)
@@ -76,8 +71,8 @@ class Writer:
                 yield item
 
         self.write("evaluation", alike())
-        if first.label is None and (first.unread or not self.config.accuracy.metric):
-            result = "accuracy.metric gets none" if self.config.accuracy.metric else "max_drop could not be applied"
+        if first.label is None and (first.unread or not self.has_metric):
+            result = "accuracy.metric gets none" if self.has_metric else "max_drop could not be applied"
             self.result.warnings.append(f"data.evaluation has no labels, so {result}. {datasets.advice(first)}")
 
     def synthesise(self) -> None:
@@ -121,7 +116,7 @@ class Writer:
                 else contents[0]
             )
         elif isinstance(contents[0], Path):
-            opened = [images.read(path, self._white) for path in contents]
+            opened = [images.read(path, self.result.white) for path in contents]
             given, blank = self._preprocessed(opened, "images", origin), list(map(images.is_blank, opened))
         else:
             given = self._preprocessed(contents, "texts", origin)
@@ -144,11 +139,8 @@ class Writer:
             parts = [array[row] if self.by_row else array for array in inputs.values()]
             if role != "evaluation":
                 self.variety.add(parts, blank[row])
-            self.digests[role].add(
-                hashlib.sha256(
-                    content.encode() if isinstance(content, str) else b"".join(p.tobytes() for p in parts)
-                ).digest()
-            )
+            seen = content.encode() if isinstance(content, str) else b"".join(part.tobytes() for part in parts)
+            self.result.digests.append(hashlib.sha256(seen).hexdigest()[:16])
         if self.by_row:
             rows = np.arange(next(int(size) for size in self.sizes if int(size) >= len(group))) % len(group)
             inputs = {name: array[rows] for name, array in inputs.items()}
@@ -159,13 +151,6 @@ class Writer:
         if not within(point, self.signature.dims):
             raise ConfigError(f"{origin}: its sizes {point} are outside `dims`")
         return inputs
-
-    @functools.cached_property
-    def _white(self) -> int:
-        """One for both sets, since they share their preprocessing."""
-        sets = [one for one in (self.config.data.calibration, self.config.data.evaluation) if one and not one.absent]
-        found = (item for one in sets if one.images for item in datasets.items(one, self.signature, labelled=False))
-        return images.white_level((item.content for item in found), self.result.warnings.append)
 
     def _preprocessed(self, contents: list[Any], kind: str, origin: str) -> Arrays:
         if self.preprocessor is None or self.preprocessor.takes not in (kind, "either"):
@@ -182,7 +167,7 @@ class Writer:
 
     def _check_labels(self, sample: Sample, group: list[Item]) -> None:
         self.result.labelled = True
-        if self.config.accuracy.metric:
+        if self.has_metric:
             return
         scores, labels = next(iter(sample.outputs.values())), np.asarray(sample.labels)
         if scores.ndim != 2 or labels.ndim != 1:
@@ -200,16 +185,6 @@ class Writer:
                 raise ConfigError(
                     f"{item.origin}: the label '{item.label}' is no class number from 0 to {scores.shape[1] - 1}"
                 )
-
-
-def _subject(config: Config) -> Any:
-    if config.model.kind == "onnx":
-        from enginesmith.frontend.export.from_onnx import OnnxSubject
-
-        return OnnxSubject(config)
-    from enginesmith.frontend.sources.subject import Subject
-
-    return Subject(config)
 
 
 def _groups(items: Iterable[Item], sizes: Iterator[int]) -> Iterator[list[Item]]:

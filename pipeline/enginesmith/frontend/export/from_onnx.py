@@ -11,13 +11,13 @@ from enginesmith.backends.onnxruntime import driver as onnxruntime
 from enginesmith.compiler.graphs import files, nodes, tidying
 from enginesmith.compiler.rewrites import legacy_files
 from enginesmith.compiler.rewrites.driver import make_runnable
-from enginesmith.config.schema import Config, Input
+from enginesmith.config.schema import Blueprint, Export, Input
 from enginesmith.core import storage
 from enginesmith.core.errors import ConfigError, EnginesmithError, brief, suggest
 from enginesmith.core.records import Exported, Repair, Signature
-from enginesmith.core.samples import Arrays
+from enginesmith.core.samples import Arrays, shape_points
 from enginesmith.frontend.export import finishing, lookups
-from enginesmith.frontend.export.references import References, points_to_save
+from enginesmith.frontend.export.references import References
 from enginesmith.frontend.sources import ranges
 from enginesmith.frontend.sources.base import DEFAULT_BATCH, Source
 
@@ -45,8 +45,8 @@ def describe(model: ir.Model) -> Source:
 class OnnxSubject:
     """The file as a reference: read, checked against the config, and open on ONNX Runtime."""
 
-    def __init__(self, config: Config) -> None:
-        path = Path(config.model.source)
+    def __init__(self, config: Blueprint) -> None:
+        self.path = path = Path(config.model.source)
         self.model = files.load(path)
         self.source = describe(self.model)
         self.signature = self.source.signature(config)
@@ -88,16 +88,17 @@ class OnnxSubject:
         outputs = self._session(inputs)
         return {new: outputs[old] for old, new in self.selection.items()}
 
+    shaken = run
+
     def weights_hash(self) -> str:
         return self._hash
 
 
-def export(config: Config, folder: Path) -> Exported:
-    subject = OnnxSubject(config)
+def export(subject: OnnxSubject, options: Export, max_error: float | dict[str, float] | None, folder: Path) -> Exported:
     model, signature = subject.model, subject.signature
     _refuse_randomness(model)
     references = References(signature, folder, subject.run, subject.run)
-    references.gather(points_to_save(signature, config), files.weight_bytes(model) // 4)
+    references.gather(shape_points(signature.dims), files.weight_bytes(model) // 4)
 
     ports = {value.name: value for value in model.graph.outputs}
     model.graph.outputs[:] = [ports[name] for name in subject.selection]
@@ -105,9 +106,9 @@ def export(config: Config, folder: Path) -> Exported:
     _finish(model, signature, list(subject.selection.values()))
     data_sized = finishing.data_sized_axes(model)
     signature.outputs = references.output_specs(lambda *axis: axis in data_sized)
-    graph = files.save(model, folder / files.GRAPH, config.export.external_data)
-    if misses := finishing.misses(graph, signature, references, references.limits(config.accuracy.max_error)):
-        raise EnginesmithError(f"the tidied graph does not match {config.model.source}: {misses[0].message}")
+    graph = files.save(model, folder / files.GRAPH, options.external_data)
+    if misses := finishing.misses(graph, signature, references, references.limits(max_error)):
+        raise EnginesmithError(f"the tidied graph does not match {subject.path}: {misses[0].message}")
     return Exported(
         signature=signature,
         route="onnx",

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from enginesmith.config.schema import Config, Input, dims_misfit
+from enginesmith.config.schema import Blueprint, Input
 from enginesmith.core.errors import ConfigError, EnginesmithError, brief, suggest
 from enginesmith.core.records import Signature, TensorSpec
 from enginesmith.core.samples import Arrays
@@ -50,7 +50,7 @@ class Source:
     """Why the real weights could not be had."""
     warnings: list[str] = field(default_factory=list)
 
-    def signature(self, config: Config) -> Signature:
+    def signature(self, config: Blueprint) -> Signature:
         """The config's inputs, with what it leaves out taken from the model."""
         inputs = config.inputs or self.inputs
         if not inputs:
@@ -72,14 +72,10 @@ class Source:
             raise ConfigError(
                 f"dims: the model's size '{name}' needs a range; add dims: {{{name}: {{min: 1, max: 8}}}}"
             )
-        signature = Signature.model_validate({"inputs": specs, "dims": dims})
-        for target in config.targets:
-            if why := dims_misfit(target, signature.dims):
-                raise ConfigError(f"target {target.name}: dims: {why}")
-        return signature
+        return Signature.model_validate({"inputs": specs, "dims": dims})
 
 
-def from_hub(config: Config, create: Callable[[bool], Any]) -> Source:
+def from_hub(config: Blueprint, create: Callable[[bool], Any]) -> Source:
     """`create(pretrained)`, going on with random weights where the config allows stand-ins."""
     model = config.model
     if not model.pretrained or model.checkpoint:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from enginesmith.config.schema import Config
+from enginesmith.config.schema import Blueprint
 from enginesmith.core import usercode
 from enginesmith.core.errors import ConfigError
 from enginesmith.frontend.sources.base import Source
@@ -16,7 +16,7 @@ from enginesmith.frontend.sources.base import Source
 _NAMESPACE_NAMES = {"args", "opt", "opts", "options", "cfg", "config", "hparams", "params", "flags"}
 
 
-def load(reference: str, config: Config) -> Source:
+def load(reference: str, config: Blueprint) -> Source:
     factory = usercode.resolve(reference)
     if isinstance(factory, torch.nn.Module):
         return Source(factory)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from enginesmith.config.schema import Config, Input
+from enginesmith.config.schema import Blueprint, Input
 from enginesmith.core import host
 from enginesmith.core.errors import EnginesmithError, listing
 from enginesmith.core.records import Signature
@@ -21,7 +21,7 @@ except ImportError as error:
     raise EnginesmithError(f"hf: sources need the hf extra: {host.install_command('transformers')}") from error
 
 
-def load(name: str, config: Config) -> Source:
+def load(name: str, config: Blueprint) -> Source:
     args = dict(config.model.args)
     location: dict[str, Any] = {key: args[key] for key in ("revision", "subfolder", "trust_remote_code") if key in args}
     try:

@@ -17,13 +17,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from enginesmith.config.schema import HUBS, Config
+from enginesmith.config.schema import HUBS, Blueprint
 from enginesmith.core import usercode
 from enginesmith.core.errors import ConfigError, EnginesmithError, listing, suggest
 from enginesmith.core.samples import Arrays, corner, generate
 from enginesmith.frontend.sources import checkpoints, factory, random_weights, ranges, saved, tables
 from enginesmith.frontend.sources.base import Source
 from enginesmith.frontend.sources.on_cpu import OnCpu
+from enginesmith.measure.parts import ROUNDING
 
 
 class Stop(BaseException):
@@ -36,7 +37,7 @@ def seed(number: int) -> None:
     torch.manual_seed(number)
 
 
-def load_source(config: Config, on_cpu: OnCpu) -> Source:
+def load_source(config: Blueprint, on_cpu: OnCpu) -> Source:
     model = config.model
     sys.path[:0] = map(str, model.python_path)
     seed(0)
@@ -68,7 +69,7 @@ def load_source(config: Config, on_cpu: OnCpu) -> Source:
 class Subject(torch.nn.Module):
     """Tracers call it with tensors in the signature's order; `run` takes and gives named arrays."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Blueprint) -> None:
         super().__init__()
         self.on_cpu = OnCpu()
         self.source: Source = load_source(config, self.on_cpu)
@@ -193,12 +194,48 @@ class Subject(torch.nn.Module):
         arrays = (x.detach().float() if x.dtype == torch.bfloat16 else x.detach() for x in results)
         return {name: np.array(x.numpy(), order="C") for name, x in zip(self.output_names, arrays)}
 
+    def shaken(self, inputs: Arrays) -> Arrays:
+        """Run the model with each layer's result moved by about what another order of summation would."""
+        generator = torch.Generator().manual_seed(0)
+
+        def shake(module: Any, args: Any, result: Any) -> Any:
+            if torch.is_tensor(result) and result.dtype == torch.float32 and not result.is_nested:
+                return result * torch.empty_like(result).uniform_(
+                    1 - 2 * ROUNDING, 1 + 2 * ROUNDING, generator=generator
+                )
+            return None
+
+        layers = (m for m in self.model.modules() if isinstance(m, torch.nn.Linear | torch.nn.modules.conv._ConvNd))
+        hooks = [layer.register_forward_hook(shake) for layer in layers]
+        try:
+            return self.run(inputs)
+        finally:
+            for hook in hooks:
+                hook.remove()
+
     def weights_hash(self) -> str:
         digest = hashlib.sha256()
         for tensor in self.model.state_dict().values():
             if torch.is_tensor(tensor) and not tensor.is_quantized and tensor.layout == torch.strided:
                 digest.update(tensor.detach().resolve_conj().contiguous().reshape(-1).view(torch.uint8).numpy())
         return digest.hexdigest()
+
+
+_BEQUEATHED: list[tuple[Subject, int]] = []
+
+
+def bequeath(config: Blueprint) -> None:
+    """Build the model for forked processes. OpenMP's threads do not survive a fork, so none may start before it."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    subject = Subject(config)
+    _BEQUEATHED[:] = [(subject, threads if torch.get_num_threads() == 1 else 1)]
+
+
+def inherited(config: Blueprint) -> Subject:
+    subject, threads = _BEQUEATHED[0] if _BEQUEATHED else (Subject(config), torch.get_num_threads())
+    torch.set_num_threads(threads)
+    return subject
 
 
 def tensors_in(value: Any, path: tuple[str | int, ...] = ()) -> Iterator[tuple[tuple[str | int, ...], Any]]:

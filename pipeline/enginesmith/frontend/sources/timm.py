@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import timm
 
-from enginesmith.config.schema import Config, Input
+from enginesmith.config.schema import Blueprint, Input
 from enginesmith.core.errors import ConfigError, suggest
 from enginesmith.core.records import Signature
 from enginesmith.core.samples import Arrays
 from enginesmith.frontend.sources.base import DEFAULT_BATCH, Preprocessor, Source, from_hub, normalised_range
 
 
-def load(name: str, config: Config) -> Source:
+def load(name: str, config: Blueprint) -> Source:
     if ":" not in name:  # hf-hub:ID is timm's own form
         if not timm.is_model(name):
             raise ConfigError(f"model.source: timm has no model '{name}'; {suggest(name, timm.list_models())}")

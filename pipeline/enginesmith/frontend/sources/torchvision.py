@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torchvision import models
 
-from enginesmith.config.schema import Config, Input
+from enginesmith.config.schema import Blueprint, Input
 from enginesmith.core.errors import ConfigError, suggest
 from enginesmith.core.records import Signature
 from enginesmith.core.samples import Arrays
@@ -23,7 +23,7 @@ _SHAPES: dict[str, list[int | str]] = {
 }
 
 
-def load(name: str, config: Config) -> Source:
+def load(name: str, config: Blueprint) -> Source:
     name, _, tag = name.partition(".")
     if name.lower() not in models.list_models():
         raise ConfigError(f"model.source: torchvision has no model '{name}'; {suggest(name, models.list_models())}")

@@ -1,0 +1,105 @@
+"""Gathers the samples that each target is built and judged on."""
+
+from __future__ import annotations
+
+import dataclasses
+from pathlib import Path
+
+from enginesmith.config.schema import Config, DataSet
+from enginesmith.config.targets import Target
+from enginesmith.core.precisions import PRECISIONS
+from enginesmith.core.records import Exported, Prepared, PreparedSet
+from enginesmith.core.samples import shape_points
+from enginesmith.core.storage import Files
+from enginesmith.jobs.cache import Entry
+from enginesmith.jobs.run import Run
+from enginesmith.measure.bundle import GENERATED, Bundle
+from enginesmith.stages.model import Answer, Prepare, Resize
+
+BUNDLED_BYTES = 64 << 20  # of an evaluation set; a larger one stays in the cache
+
+
+@dataclasses.dataclass(frozen=True)
+class Data:
+    run: Run
+    config: Config
+    exported: Entry[Exported]
+
+    def generated(self, target: Target) -> Bundle:
+        """With the generated samples alone, which are all that rewrites are judged on."""
+        model, sets = self.exported.result, [self.exported.files]
+        own = shape_points(model.signature.dims | target.dims)
+        if points := [point for point in own if point not in shape_points(model.signature.dims)]:
+            job = Answer(self.config.blueprint, model.signature, model.weights_hash, points)
+            sets.append(self.run.do(job, f"{target.name}: samples").files)
+        return Bundle.of(model, Prepared(), self.config.accuracy, *sets).narrowed(target.dims).only(*GENERATED)
+
+    def sets(self) -> dict[str, Entry[PreparedSet]]:
+        config, model, jobs = self.config, self.exported.result, {}
+        synthetic = any(PRECISIONS[target.precision].calibrated for target in config.targets)
+        for role, given in (("calibration", config.data.calibration), ("evaluation", config.data.evaluation)):
+            dataset = given if given and not given.absent else None
+            if dataset or (role == "calibration" and synthetic):
+                settings = self._content(dataset), config.data.preprocess, model.parts
+                has_metric = role == "evaluation" and bool(config.accuracy.metric)
+                known = config.blueprint, model.signature, model.weights_hash
+                jobs[role] = Prepare(*known, role, dataset, *settings, has_metric)
+        found = self.run.together(lambda role=role: self.run.do(jobs[role], f"{role} data") for role in jobs)
+        white, sets = max((entry.result.white for entry in found), default=0), dict(zip(jobs, found))
+        for role in (role for role, entry in sets.items() if 0 < entry.result.white < white):  # both share one scale
+            sets[role] = self.run.do(dataclasses.replace(jobs[role], least_white=white), f"{role} data, rescaled")
+        return sets
+
+    def _content(self, dataset: DataSet | None) -> tuple[Files, ...]:
+        """Its folders. Its single files count by their content like any path."""
+        return tuple(
+            self.run.cache.files(path) for path in (dataset.paths.values() if dataset else ()) if path.is_dir()
+        )
+
+    def whole(self, target: Target, sets: dict[str, Entry[PreparedSet]], prepared: Prepared) -> Bundle:
+        model, files = self.exported.result, [*self.generated(target).sets, *(entry.files for entry in sets.values())]
+        if PRECISIONS[target.precision].calibrated:
+            points, source = shape_points(model.signature.dims | target.dims), sets["calibration"].files
+            job = Resize(self.config.blueprint, model.signature, model.weights_hash, points, source)
+            files.append(self.run.do(job, f"{target.name}: resize data").files)
+        return Bundle.of(model, prepared, self.config.accuracy, *files).narrowed(target.dims)
+
+    def summary(self, sets: dict[str, Entry[PreparedSet]]) -> Prepared:
+        config, total, found = self.config, Prepared(), [entry.result for entry in sets.values()]
+        for one in found:
+            total.counts, total.preprocess = total.counts | one.counts, total.preprocess or one.preprocess
+            total.labelled, total.parts = total.labelled or one.labelled, total.parts or one.parts
+            total.stand_ins, total.warnings = total.stand_ins + one.stand_ins, total.warnings + one.warnings
+        calibration, evaluation = config.data.calibration, config.data.evaluation
+        if total.stand_ins:
+            total.warnings.append(f"{_lack(calibration, 'calibration')}, so INT8 is calibrated on random numbers")
+        given = [key for key in ("max_drop", "metric") if key in config.accuracy.model_fields_set]
+        if evaluation and evaluation.absent:
+            total.warnings.append(f"{_lack(evaluation, 'evaluation')}, so no task accuracy is measured")
+        elif given and not evaluation:
+            keys = " and ".join(f"accuracy.{key}" for key in given)
+            total.warnings.append(
+                f"{keys} could not be applied, because there is no data.evaluation; give one with labels"
+            )
+        if len(found) == 2 and (shared := len(set(found[0].digests) & set(found[1].digests))):
+            total.warnings.append(f"{shared} evaluation samples are also in the calibration set, which flatters INT8")
+        total.warnings = list(dict.fromkeys(total.warnings))
+        return total
+
+
+def _lack(dataset: DataSet | None, role: str) -> str:
+    return f"{dataset.paths[dataset.absent[0]]} does not exist" if dataset else f"there is no data.{role}"
+
+
+def bundled(bundle: Bundle) -> dict[str, Path]:
+    """The samples that an output folder keeps, by their names there."""
+    small = sum(path.stat().st_size for path in bundle.paths("evaluation")) <= BUNDLED_BYTES
+    files = {
+        f"bundle/data/{path.parent.name}/{path.name}": path
+        for path in bundle.paths("held_out", *["evaluation"] * small)
+    }
+    for one in bundle.sets[1:]:  # those of several targets meet in one folder, so they are named by their content
+        for name, digest in one.under("samples", "resized").hashes.items():
+            home = "bundle/samples" if name.startswith("samples") else "bundle/data/resized"
+            files[f"{home}/for-{digest[:16]}.npz"] = one.folder / name
+    return files

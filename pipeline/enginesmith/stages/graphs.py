@@ -1,0 +1,289 @@
+"""From the exported graph to the one that a target's backend is given."""
+
+from __future__ import annotations
+
+import dataclasses
+from pathlib import Path
+
+from enginesmith import backends
+from enginesmith.backends import Form
+from enginesmith.config.targets import Target
+from enginesmith.core.errors import EnginesmithError, listing, location
+from enginesmith.core.precisions import FP32, PRECISIONS, Precision
+from enginesmith.core.records import (
+    Explanation,
+    Finding,
+    Lowered,
+    Record,
+    Reduced,
+    Signature,
+    TargetReport,
+    Tuning,
+    Verdict,
+)
+from enginesmith.core.storage import Files
+from enginesmith.core.targets import Setup
+from enginesmith.jobs.job import Job, Needs
+from enginesmith.jobs.run import Run
+from enginesmith.measure.bundle import CALIBRATING, GENERATED, JUDGING, Bundle
+from enginesmith.stages import servers, tuning
+from enginesmith.stages.results import Results
+
+Choice = bool | list[str]  # the config's `rewrites`
+
+
+class Check(Job[list[list[Finding]]]):
+    graph: Files
+    subjects: list[tuple[Target, str | None]]
+    rewrites: Choice
+    trials: bool
+    signature: Signature
+
+    def needs(self) -> Needs:
+        return Needs(servers.GRAPH[:1])
+
+    def run(self, folder: Path) -> list[list[Finding]]:
+        from enginesmith.stages import lowering
+
+        return lowering.check(self.graph.path, self.subjects, self.rewrites, self.trials, self.signature)
+
+
+class Explain(Job[Explanation]):
+    out: Path
+    record: TargetReport
+    bundle: Bundle
+
+    def needs(self) -> Needs:
+        return Needs(servers.GRAPH[:1], alone=True)
+
+    def run(self, folder: Path) -> Explanation:
+        from enginesmith.stages import explain
+
+        return explain.explain(self.out, self.record, self.bundle)
+
+
+class SpeedUp(Job[Lowered]):
+    graph: Files
+    signature: Signature
+    rewrites: Choice
+    without: tuple[str, ...]
+
+    def needs(self) -> Needs:
+        return Needs(servers.GRAPH, Lowered, rank=1, user_code=True)
+
+    def run(self, folder: Path) -> Lowered:
+        from enginesmith.stages import lowering
+
+        return lowering.speed_up(self.graph.path, self.signature, self.rewrites, self.without, folder)
+
+
+class Lower(Job[Lowered]):
+    """Finds a backend's gaps in `graph`, and closes them, in `faster` if there is one. It writes only what changed."""
+
+    graph: Files
+    faster: Files | None
+    signature: Signature
+    setup: Setup
+    version: str | None
+    rewrites: Choice
+    only: str | None = None
+    """The one rewrite to apply, when looking for the one at fault."""
+
+    def needs(self) -> Needs:
+        return Needs(servers.GRAPH, Lowered, rank=1, user_code=True)
+
+    def run(self, folder: Path) -> Lowered:
+        from enginesmith.stages import lowering
+
+        faster = self.faster.path if self.faster else None
+        return lowering.lower(self.graph.path, faster, self.signature, self.setup, self.rewrites, folder, self.only)
+
+
+class Compare(Job[Verdict]):
+    """Runs a graph on the CPU, as a device would compute it."""
+
+    graph: Files
+    precision: Precision
+    bundle: Bundle
+
+    def needs(self) -> Needs:
+        own_code = bool(self.bundle.accuracy.metric)
+        return Needs(servers.GRAPH, Verdict, rank=6, user_code=own_code, processor=True, proof=True)
+
+    def run(self, folder: Path) -> Verdict:
+        from enginesmith.compiler.precision import simulation
+
+        return simulation.verify_graph(self.graph.path, self.precision, self.bundle)
+
+
+class Calibrate(Job[Record]):
+    graph: Files
+    calibration_data: Bundle
+
+    def needs(self) -> Needs:
+        return Needs(servers.GRAPH, Record, rank=2)
+
+    def run(self, folder: Path) -> Record:
+        from enginesmith.compiler.precision import job
+
+        return job.calibrate(self.graph.path, self.calibration_data, folder)
+
+
+class Reduce(Job[Reduced]):
+    """Searches for the FP16 or INT8 graph."""
+
+    graph: Files
+    form: Form
+    setup: Setup | None
+    """Candidates run on this backend, on the CPU, unless they are simulated."""
+    keep_fp32: list[str]
+    data: Bundle
+    statistics: Files | None
+    search_seconds: float
+    max_drop: float | None
+    """Where a metric will judge the result."""
+    thorough: bool
+    """Stand-ins are not worth more than the first recipe that is good enough."""
+    only_ranks: bool = False
+    """It names the most sensitive layers, and makes no graph."""
+
+    def needs(self) -> Needs:
+        return Needs(servers.GRAPH, Reduced, ("openvino", "nncf"), rank=2 if self.form.in_ir else 3, processor=True)
+
+    def reusable(self, result: Reduced) -> bool:
+        return not result.cut_short
+
+    def run(self, folder: Path) -> Reduced:
+        from enginesmith.compiler.precision import job, search
+
+        task = {name: value for name, value in vars(self).items() if name in search.Task._fields}
+        task |= {"graph": self.graph.path, "statistics": self.statistics and self.statistics.folder}
+        return job.reduce(search.Task(**task), folder, self.only_ranks)
+
+
+@dataclasses.dataclass(frozen=True)
+class Lowering:
+    """The float graph for one target. Nothing is believed: whatever changed the graph is compared with the model."""
+
+    run: Run
+    target: Target
+    exported: Files
+    bundle: Bundle
+    rewrites: Choice
+    speed_passes: bool
+
+    def finish(self, results: Results) -> Files:
+        target, without = self.target, backends.named(self.target.backend).without_passes
+        forms = {"": self._fastest(results, without)}
+        if target.tune and target.device == "cpu" and backends.form(target).graph == "float":
+            optional = (name for name in tuning.OPTIONAL_PASSES if name in forms[""][1])
+            forms |= {f"without {name}": self._fastest(results, (*without, name)) for name in optional}
+        field = tuple(tuning.Contestant(name, graph, target.setup) for name, (graph, _) in forms.items())
+        winner, trials = tuning.race(
+            self.run, f"{target.name}: tune form", field, self.bundle, 0.4 * target.tune_seconds
+        )
+        graph, results.passes = forms[field[winner].name]
+        results.tuning = Tuning(trials=trials) if trials else None
+        return graph
+
+    def _fastest(self, results: Results, without: tuple[str, ...]) -> tuple[Files, dict[str, int]]:
+        """If the speed passes spoil the graph, each is left out in turn, and then all of them."""
+        attempts = [without] if self.speed_passes else []
+        for left_out in attempts:
+            title = " without ".join([f"{self.target.name}: speed passes", *left_out])
+            try:
+                faster = self.run.do(SpeedUp(self.exported, self.bundle.signature, self.rewrites, left_out), title)
+            except EnginesmithError as error:
+                self.run.note(f"the speed passes were undone: {error}")
+                break
+            if not faster.result.passes:
+                break
+            graph, miss = self._lowered(results, faster.files)
+            if miss is None:
+                return graph, faster.result.passes
+            self.run.note(f"the speed passes were undone: {miss}")
+            attempts += [(*without, name) for name in faster.result.passes if left_out == without]
+        graph, miss = self._lowered(results, None)
+        if miss is not None:
+            raise EnginesmithError(f"{self._culprit(results)} changes the result: {miss}")
+        return graph, {}
+
+    def _lowered(self, results: Results, faster: Files | None, only: str | None = None) -> tuple[Files, str | None]:
+        """The graph, and why it will not do."""
+        target, backend = self.target, backends.named(self.target.backend)
+        setup = backend.setup(**{key: value for key, value in target.options if key == "plugins"})
+        job = Lower(self.exported, faster, self.bundle.signature, setup, backend.version(), self.rewrites, only)
+        lowered = self.run.do(job, f"{target.name}: rewrite")
+        graph = lowered.files if lowered.files.hashes else faster or self.exported
+        if only is None:
+            results.findings = lowered.result.findings
+            if gaps := [finding for finding in results.findings if finding.resolution == "unresolved"]:
+                raise EnginesmithError(_unresolved(gaps))
+        if has_plugin(results):
+            return graph, "a graph with a plugin cannot be compared" if faster else None
+        if lowered.result.unfit or (graph is self.exported and len(self.bundle.sets) == 1):
+            return graph, lowered.result.unfit
+        compared = self.run.do(Compare(graph, FP32, self.bundle), f"{target.name}: compare rewritten graph")
+        return graph, compared.result.failure
+
+    def _culprit(self, results: Results) -> str:
+        """Apply each rewrite alone, to name the one at fault."""
+        used = {finding.rewrite: finding for finding in reversed(results.findings) if finding.rewrite}
+        for name, finding in used.items():
+            if len(used) == 1 or self._lowered(results, None, name)[1]:
+                return f"the rewrite {name} of {finding.op}{location(None, finding.source)}"
+        return f"rewriting ({listing(used) or 'for ONNX Runtime, or for the narrower `dims`'})"
+
+
+def has_plugin(results: Results) -> bool:
+    return any(finding.resolution == "plugin" for finding in results.findings)
+
+
+def _unresolved(gaps: list[Finding]) -> str:
+    first = max(gaps, key=lambda gap: gap.op == "NonMaxSuppression")  # where a detector has to be cut anyway
+    others = dict.fromkeys(gap.op for gap in gaps if gap.op != first.op)
+    return str(first) + (f". Also unresolved: {listing(others)}" if others else "")
+
+
+def reduction(
+    run: Run, target: Target, graph: Files, bundle: Bundle, quantiser: str | None, real: bool
+) -> Reduce | None:
+    """The job that takes a float graph to the target's precision, where one is needed."""
+    form, statistics = backends.form(target), None
+    if quantiser and form.graph != "quantised":
+        raise EnginesmithError(
+            f"the model is quantised already ({quantiser}), so this would not be {target.precision.upper()}. "
+            "Use precision: int8, which keeps its scales, or deploy the float model that it was made from"
+        )
+    if form.graph == "float" or (quantiser and not quantiser.startswith("Dequantize")):
+        return None
+    if form.graph == "quantised":
+        lean = dataclasses.replace(bundle.only(*CALIBRATING), parts={}, accuracy=type(bundle.accuracy)())
+        statistics = run.do(Calibrate(graph, lean), f"{target.name}: calibrate").files
+    data, accuracy = bundle.only(*GENERATED, *CALIBRATING, "held_out", "resized"), bundle.accuracy
+    setup = None if form.simulated else target.setup
+    max_drop = accuracy.max_drop if statistics and bundle.scored else None
+    thorough = real or statistics is None
+    return Reduce(graph, form, setup, target.keep_fp32, data, statistics, accuracy.search_seconds, max_drop, thorough)
+
+
+def compare(run: Run, target: Target, bundle: Bundle, results: Results) -> Verdict:
+    """The proof of a target whose engine cannot run here."""
+    assert results.graph is not None
+    if has_plugin(results):
+        verdict = Verdict()
+        verdict.parity.notes.append("the graph holds a plugin, which only TensorRT can run, so it was not compared")
+        return verdict
+    precision = FP32 if backends.form(target).in_ir else PRECISIONS[target.precision]
+    job = Compare(results.graph, precision, bundle.only(*GENERATED, *JUDGING))
+    return run.do(job, f"{target.name}: compare graph").result
+
+
+def advice(run: Run, target: Target, job: Reduce, found: Reduced) -> str:
+    """What to add to the failure of a reduced engine that ran and missed."""
+    if job.statistics and not found.most_sensitive:
+        ranking = dataclasses.replace(job, only_ranks=True)
+        found.most_sensitive = run.do(ranking, f"{target.name}: rank layers").result.most_sensitive
+    best = f". That is the best of {len(found.tried)} tried ({found.recipe})" if found.tried else ""
+    worst = f". The most sensitive layers, for keep_fp32: {listing(found.most_sensitive)}"
+    return best + (worst if found.most_sensitive else "")

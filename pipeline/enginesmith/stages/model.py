@@ -1,0 +1,174 @@
+"""The jobs that need the model itself: its export, and its answers on generated inputs and on the user's data."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from enginesmith.config.schema import Benchmark, Blueprint, Config, DataSet, Preprocess
+from enginesmith.config.schema import Export as ExportOptions
+from enginesmith.core.errors import EnginesmithError
+from enginesmith.core.records import Exported, Part, Point, PreparedSet, Record, Signature, Timing
+from enginesmith.core.storage import Files
+from enginesmith.jobs.job import Job, Needs, R
+from enginesmith.measure.bundle import Bundle
+from enginesmith.stages import servers
+
+
+class OfModel(Job[R]):
+    blueprint: Blueprint
+
+    def _needs(self, keeps: type[Any] | None, alone: bool = False) -> Needs:
+        workers = servers.GRAPH if self.blueprint.model.kind == "onnx" else servers.TORCH
+        libraries = ("torch", "timm", "transformers", "pillow")
+        return Needs(workers, keeps, libraries, rank=0, alone=alone, user_code=keeps is not None)
+
+    def base(self) -> Job[None] | None:
+        return None if self.blueprint.model.kind == "onnx" else Load(self.blueprint)
+
+    def key(self, hash_of: Any) -> dict[str, Any]:
+        """Native code may open the files that the source and its arguments name, and no hook would see that."""
+        named = (self.blueprint.model.source, *self.blueprint.model.args.values())
+        paths = (Path(text) for text in named if isinstance(text, str) and len(text) < 255)
+        return super().key(hash_of) | {"weights": [hash_of(path) for path in paths if path.is_file()]}
+
+    def subject(self) -> Any:
+        if self.blueprint.model.kind == "onnx":
+            from enginesmith.frontend.export.from_onnx import OnnxSubject
+
+            return OnnxSubject(self.blueprint)
+        from enginesmith.frontend.sources.subject import inherited
+
+        return inherited(self.blueprint)
+
+
+class Load(OfModel[None]):
+    """Builds the model once, for all the jobs below."""
+
+    def needs(self) -> Needs:
+        return self._needs(Record)
+
+    def run(self, folder: Path) -> None:
+        from enginesmith.frontend.sources.subject import bequeath
+
+        bequeath(self.blueprint)
+
+
+class Export(OfModel[Exported]):
+    options: ExportOptions
+    max_error: float | dict[str, float] | None
+
+    @classmethod
+    def of(cls, config: Config) -> Export:
+        return cls(config.blueprint, config.export, config.accuracy.max_error)
+
+    def needs(self) -> Needs:
+        return self._needs(Exported)
+
+    def reusable(self, result: Exported) -> bool:
+        """A hub that was out of reach may answer now."""
+        return not result.stand_ins or bool(self.blueprint.model.checkpoint) or time.time() - result.created < 3600
+
+    def run(self, folder: Path) -> Exported:
+        if self.blueprint.model.kind == "onnx":
+            from enginesmith.frontend.export.from_onnx import export
+        else:
+            from enginesmith.frontend.export.job import export  # type: ignore[assignment]
+        return export(self.subject(), self.options, self.max_error, folder)
+
+
+class Answering(OfModel[R]):
+    signature: Signature
+    weights_hash: str
+
+    def subject(self) -> Any:
+        if (subject := super().subject()).weights_hash() != self.weights_hash:
+            raise EnginesmithError(
+                "the model has other weights each time that it is built; seed its factory, or give model.checkpoint"
+            )
+        return subject
+
+
+class Answer(Answering[Record]):
+    """Generated samples at the sizes that only a target with narrower `dims` has."""
+
+    points: list[Point]
+
+    def needs(self) -> Needs:
+        return self._needs(Record)
+
+    def run(self, folder: Path) -> Record:
+        from enginesmith.frontend.export.references import References
+
+        subject = self.subject()
+        References(self.signature, folder, subject.run, subject.shaken).add(self.points)
+        return Record()
+
+
+class Prepare(Answering[PreparedSet]):
+    """One set of the user's data, preprocessed. Calibration with no `dataset` gets random numbers."""
+
+    role: str
+    dataset: DataSet | None
+    data: tuple[Files, ...]
+    preprocess: Preprocess | None
+    parts: Mapping[str, list[Part]]
+    has_metric: bool = False
+    least_white: int = 0
+
+    def needs(self) -> Needs:
+        return self._needs(PreparedSet)
+
+    def run(self, folder: Path) -> PreparedSet:
+        from enginesmith.frontend.data import job, writer
+
+        saving = writer.Writer(self.subject(), self.signature, folder, self.preprocess, self.has_metric)
+        return job.prepare(saving, self.role, self.dataset, self.parts, self.least_white)
+
+
+class Resize(Answering[Record]):
+    """Samples made from the calibration data, at sizes that it does not reach."""
+
+    points: list[Point]
+    calibration: Files
+
+    def needs(self) -> Needs:
+        return self._needs(Record)
+
+    def run(self, folder: Path) -> Record:
+        from enginesmith.frontend.data import resizing
+
+        resizing.write(self.subject().run, self.signature, self.points, self.calibration.folder, folder)
+        return Record()
+
+
+class TimeEager(OfModel[list[Timing]]):
+    bundle: Bundle
+    device: str
+    options: Benchmark
+
+    def needs(self) -> Needs:
+        return self._needs(None, alone=True)
+
+    def base(self) -> None:
+        """It builds a model of its own, since OpenMP's threads do not survive a fork."""
+
+    def run(self, folder: Path) -> list[Timing]:
+        from enginesmith.frontend import baseline
+
+        return baseline.benchmark(self.blueprint, self.bundle, self.device, self.options)
+
+
+class Describe(OfModel[Any]):
+    def needs(self) -> Needs:
+        return self._needs(None)
+
+    def base(self) -> None:
+        """It builds the model itself, since the inputs may be unknown."""
+
+    def run(self, folder: Path) -> Any:
+        from enginesmith.frontend.description import describe
+
+        return describe(self.blueprint)
