@@ -216,8 +216,8 @@ class Accuracy(Section):
 
 
 class Benchmark(Section):
-    seconds: PositiveFloat = 3
-    """The least time for each measurement."""
+    seconds: PositiveFloat | None = None
+    """The least time for each measurement (default: from 0.3 to 3, until the median is steady to 1%)."""
     iterations: PositiveInt = 10
     """The least number of calls for each measurement."""
     warmup_seconds: Annotated[float, Field(ge=0)] = 0.2

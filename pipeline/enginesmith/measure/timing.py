@@ -24,7 +24,8 @@ from enginesmith.jobs import workers
 Clock = Callable[[], float]
 Workload = list[tuple[Point, Arrays]]
 _BUSY_SHARE = 0.2  # of our cores' time
-_SHORTEST_WATCH = 0.5  # seconds; the kernel counts in hundredths
+_WINDOW, _LONGEST = 0.3, 3.0  # seconds
+_SHORTEST_WATCH = 0.25  # seconds; the kernel counts in hundredths
 
 
 def percentiles(milliseconds: Sequence[float]) -> Percentiles:
@@ -51,9 +52,16 @@ def workload(signature: Signature, samples: Iterable[Sample], batches: Sequence[
     return result
 
 
-def repeat(call: Callable[[], Any], seconds: float, iterations: int, clock: Clock = time.perf_counter) -> list[float]:
-    """Each call's milliseconds, for at least this long and this often."""
+def repeat(
+    call: Callable[[], Any], seconds: float | None, iterations: int, clock: Clock = time.perf_counter
+) -> list[float]:
+    """Each call's milliseconds, for at least this long and this often. With no `seconds`, until they are steady."""
     times: list[float] = []
+    if seconds is None:
+        times = repeat(call, _WINDOW, iterations, clock)
+        while not _is_steady(times) and (left := _LONGEST - sum(times) / 1e3) > _WINDOW / 10:
+            times += repeat(call, min(_WINDOW, left), 1, clock)
+        return times
     start = now = clock()
     while len(times) < iterations or now - start < seconds:
         before = clock()
@@ -61,6 +69,13 @@ def repeat(call: Callable[[], Any], seconds: float, iterations: int, clock: Cloc
         now = clock()
         times.append((now - before) * 1e3)
     return times
+
+
+def _is_steady(times: Sequence[float]) -> bool:
+    """The 95% interval of the median, which lies between two ranks for any distribution, is within 1% of it."""
+    reach = min(0.98 / len(times) ** 0.5, 0.5)
+    low, median, high = np.quantile(times, (0.5 - reach, 0.5, 0.5 + reach))
+    return bool(max(median - low, high - median) <= 0.01 * median)
 
 
 def latency(
@@ -115,7 +130,7 @@ def throughput(runner: Any, point: Point, inputs: Arrays, count: int, options: B
 
     together(options.warmup_seconds, 2)
     start = time.perf_counter()
-    calls = together(options.seconds, -(-options.iterations // threads))
+    calls = together(options.seconds or _LONGEST, -(-options.iterations // threads))
     rate = count * calls / (time.perf_counter() - start)
     return Timing(dims=point, concurrency=threads, iterations=calls, latency_ms=None, throughput_per_s=rate)
 
@@ -135,7 +150,10 @@ def benchmark(
     if options.concurrency:
         with backend.open_artifact(artifact, setup, throughput=True) as runner:
             if runner.concurrency > 1:
-                point, inputs = work[-1 if setup.device_kind == "cuda" else 0]
+                at = -1 if setup.device_kind == "cuda" else 0
+                (point, inputs), alone = work[at], result.timings[at]
+                steady_after = alone.iterations * signature.count(point) / alone.throughput_per_s
+                options = options.model_copy(update={"seconds": options.seconds or steady_after})
                 result.timings.append(throughput(runner, point, inputs, signature.count(point), options))
     return result
 

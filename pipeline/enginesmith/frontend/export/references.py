@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 
-from enginesmith.config.schema import Config
 from enginesmith.core import usercode
 from enginesmith.core.errors import EnginesmithError
 from enginesmith.core.records import Part, Point, Signature, TensorSpec
@@ -25,7 +24,6 @@ from enginesmith.core.samples import (
     describe,
     generate,
     point_of,
-    shape_points,
     unique,
 )
 from enginesmith.core.targets import Dim
@@ -219,12 +217,6 @@ class References:
         }
         if sample.kind == "random":
             self._note(sample, shaken)
-
-
-def points_to_save(signature: Signature, config: Config) -> list[Point]:
-    """The model's own points, and those of each target that narrows them."""
-    ranges = [signature.dims, *(signature.dims | target.dims for target in config.targets if target.dims)]
-    return unique([point for dims in ranges for point in shape_points(dims)])
 
 
 def every_size(dims: Mapping[str, Dim], combined: bool = True) -> list[Point]:
