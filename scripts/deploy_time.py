@@ -2,8 +2,9 @@
 
     python scripts/deploy_time.py COMMIT [--rounds N] [--case small|volo] [--images FOLDER]
 
-Both sides run in this environment. A cold deploy has an empty cache and no output folder, and an unchanged one repeats
-it. `small` is a two-layer model with the default targets and benchmarks; `volo` is configs/volo.yaml without benchmarks.
+Both sides run in this environment. A cold deploy has an empty cache and no output folder, and an unchanged one
+repeats it. `small` is a two-layer model with the default targets and benchmarks, and `volo` is configs/volo.yaml
+without benchmarks.
 """
 
 from __future__ import annotations
@@ -21,7 +22,11 @@ from pathlib import Path
 from enginesmith.core import host
 
 ROOT = Path(__file__).resolve().parents[1]
-MODEL = "from torch import nn\n\ndef build():\n    return nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))\n"
+MODEL = """from torch import nn
+
+def build():
+    return nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
+"""
 CONFIG = """model: {source: "small.py:build"}
 inputs: {x: {shape: [batch, 64]}}
 dims: {batch: {min: 1, opt: 1, max: 8}}

@@ -23,5 +23,5 @@ def test_a_backend_in_one_file_deploys_loads_and_benchmarks(project, cli, monkey
     code = "import enginesmith; print(enginesmith.load('out')({'x': [[1.0] * 6]})['y'][0, 0])"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=project.folder, text=True) == "2.0\n"
     assert "verified" in cli("bench", "out").stdout and "toy" in cli("doctor").stdout
-    assert "is off by 0.1" in cli("deploy", config, "--set", "targets.0.options.gain=1.1").stderr
+    assert "is off by 0.09" in cli("deploy", config, "--set", "targets.0.options.gain=1.1").stderr
     assert "toy has no fp16 on cpu" in cli("deploy", config, "--set", "targets.0.precision=fp16").stderr

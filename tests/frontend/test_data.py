@@ -173,8 +173,8 @@ def test_one_changed_photograph_rebuilds_int8_alone(project):
     photograph(seed=99).save(photos / "0.png")
     project.deploy(**keys)
     assert project.rebuilt() == {
-        "data",
-        *(f"onnxruntime-int8: {step}" for step in ("calibrate", "int8 graph", "verify")),
+        "calibration data",
+        *(f"onnxruntime-int8: {step}" for step in ("resize data", "calibrate", "int8 graph", "verify")),
     }
 
 

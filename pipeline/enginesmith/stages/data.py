@@ -82,7 +82,8 @@ class Data:
                 f"{keys} could not be applied, because there is no data.evaluation; give one with labels"
             )
         if len(found) == 2 and (shared := len(set(found[0].digests) & set(found[1].digests))):
-            total.warnings.append(f"{shared} evaluation samples are also in the calibration set, which flatters INT8")
+            overlap = f"{shared} evaluation samples are also in the calibration set, which flatters INT8"
+            total.warnings.insert(0, overlap)
         total.warnings = list(dict.fromkeys(total.warnings))
         return total
 
