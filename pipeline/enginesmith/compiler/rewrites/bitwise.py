@@ -23,15 +23,11 @@ def complement(g: Builder, node: ir.Node) -> Any:
 @rewrite(*_FUNCTIONS)
 def bitwise_by_table(g: Builder, node: ir.Node) -> Any:
     a, b = sorted(node.inputs, key=nodes.is_constant)
-    dtype, mask = a.dtype, nodes.constant(b)
+    dtype, mask = a.dtype, nodes.constant(b) if node.op_type == "BitwiseAnd" else None
     if dtype.itemsize < 4 or not dtype.is_signed():
         wide = ir.DataType.INT32 if dtype.itemsize < 4 else ir.DataType.INT64
         return g.narrow(g.op(node.op_type, g.widen(a, wide), g.widen(b, wide)), dtype)
-    if (
-        node.op_type == "BitwiseAnd"
-        and mask is not None
-        and ((mask >= 0) & (mask < 2**30) & (mask & (mask + 1) == 0)).all()
-    ):
+    if mask is not None and ((mask >= 0) & (mask < 2**30) & (mask & (mask + 1) == 0)).all():
         return g.Mod(a, g.constant(np.asarray(mask + 1)))
     byte = np.arange(256)
     table = _FUNCTIONS[node.op_type](byte[:, None], byte).reshape(-1)
@@ -51,6 +47,5 @@ def shift_by_arithmetic(g: Builder, node: ir.Node) -> Any:
         raise Decline("only 8 and 16 bits are covered")
     x, by = (g.widen(value, wide) for value in node.inputs)
     power = g.Gather(g.constant(2 ** np.arange(dtype.bitwidth + 1)), g.Min(by, dtype.bitwidth))
-    return g.narrow(
-        g.Mod(x * power, 2**dtype.bitwidth) if nodes.attribute(node, "direction") == "LEFT" else x / power, dtype
-    )
+    shifted = g.Mod(x * power, 2**dtype.bitwidth) if nodes.attribute(node, "direction") == "LEFT" else x / power
+    return g.narrow(shifted, dtype)

@@ -6,6 +6,7 @@ import collections
 import importlib
 import importlib.metadata
 from collections.abc import Iterable, Sequence
+from typing import Literal
 
 import onnx_ir as ir
 from onnx_ir.passes import common
@@ -58,18 +59,15 @@ def close_gaps(model: ir.Model, checker: Checker, rules: Sequence[Rewrite] | Non
     """One finding for each node of the graph as it was given. With no rules, the graph is left alone."""
     findings: list[Finding] = []
     open_gaps: list[tuple[ir.Node, Finding, str | None]] = []
-    pending: collections.deque[tuple[ir.Node, Finding | None, int]] = collections.deque(
-        (n, None, 0) for n in nodes.walk(model)
-    )
+    pending = collections.deque[tuple[ir.Node, Finding | None, int]]((node, None, 0) for node in nodes.walk(model))
     while pending:
         node, origin, depth = pending.popleft()
         if node.graph is None:
             continue
         if origin is None and checker.is_plugin(node):
             findings.append(_finding(node, checker, "is provided by a plugin", "plugin"))
-        if (gap := checker.gap(node, model, trial=origin is None)) is None or (
-            origin and not (gap.certain or gap.advice)
-        ):
+        gap = checker.gap(node, model, trial=origin is None)
+        if gap is None or (origin and not (gap.certain or gap.advice)):
             continue
         finding = origin or _finding(node, checker, gap.reason, "rewritten")
         findings += [] if origin else [finding]
@@ -124,9 +122,8 @@ def _apply(
             with Builder(model, node).arithmetic() as g:
                 g.replace(node, rule.lower(g, node))
         except Exception as error:
-            declined = declined or (
-                str(error) if isinstance(error, Decline) else f"{rule.name} failed: {usercode.blamed(error)}"
-            )
+            why = str(error) if isinstance(error, Decline) else f"{rule.name} failed: {usercode.blamed(error)}"
+            declined = declined or why
             for new in g.nodes:  # let go of the graph's values
                 for index in range(len(new.inputs) if new.graph is None else 0):
                     new.replace_input_with(index, None)
@@ -137,15 +134,10 @@ def _apply(
     return None, [], declined
 
 
-def _finding(node: ir.Node, checker: Checker, reason: str, resolution: str) -> Finding:
-    place = {
-        "node": node.name or node.outputs[0].name,
-        "module": nodes.module_of(node),
-        "source": nodes.source_of(node),
-    }
-    return Finding.model_validate(
-        {"backend": checker.backend.name, "op": node.op_type, "reason": reason, "resolution": resolution, **place}
-    )
+def _finding(node: ir.Node, checker: Checker, reason: str, resolution: Literal["rewritten", "plugin"]) -> Finding:
+    name, backend = node.name or node.outputs[0].name, checker.backend.name
+    place = {"module": nodes.module_of(node), "source": nodes.source_of(node)}
+    return Finding(backend=backend, op=node.op_type, node=name, reason=reason, resolution=resolution, **place)
 
 
 def make_runnable(model: ir.Model, rules: Sequence[Rewrite] | None = None) -> bool:

@@ -18,20 +18,8 @@ _CARRIERS = {
     **dict.fromkeys(("bool", "uint8", "int8", "int16", "uint16"), _T.INT32),
     **dict.fromkeys(("uint32", "uint64"), _T.INT64),
 }
-_OVERFLOWS = {
-    "Add",
-    "Sub",
-    "Mul",
-    "Neg",
-    "Abs",
-    "Pow",
-    "MatMul",
-    "CumSum",
-    "ReduceSum",
-    "ReduceProd",
-    "BitwiseNot",
-    "Cast",
-}
+_ACCUMULATING = {"MatMul", "CumSum", "ReduceSum", "ReduceProd"}
+_OVERFLOWS = _ACCUMULATING | {"Add", "Sub", "Mul", "Neg", "Abs", "Pow", "BitwiseNot", "Cast"}
 
 
 def for_gap(when: tuple[str, ...]) -> list[Rewrite]:
@@ -60,10 +48,8 @@ def _retyping(kind: str) -> Any:
         if carrier == _T.FLOAT and "int" in kind and (reach := ranges.largest(node)) > 2**24:
             raise Decline(f"its integers can reach {reach:,}, and float32 is exact only up to 2^24")
         schema = nodes.schema_of(node.op_type, g.opset)
-        free = [
-            f"tensor({carrier.name.lower()})" in nodes.allowed_types(schema, nodes.formal(schema.inputs, i))
-            for i in range(len(node.inputs))
-        ]
+        allowed = (nodes.allowed_types(schema, nodes.formal(schema.inputs, at)) for at in range(len(node.inputs)))
+        free = [f"tensor({carrier.name.lower()})" in types for types in allowed]
         operands = [g.widen(x, carrier) if can and is_narrow(x) else x for x, can in zip(node.inputs, free)]
         attributes = nodes.attributes(node)
         if node.op_type == "Cast" and is_narrow(node.outputs[0]):

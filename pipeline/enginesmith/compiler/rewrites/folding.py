@@ -17,12 +17,8 @@ def window_settings(node: ir.Node, rank: int) -> tuple[list[int], list[int], lis
     """Strides, dilations and pads, with their defaults."""
     if nodes.attribute(node, "auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
         raise Decline("it pads by auto_pad")
-    ones = [1] * rank
-    return (
-        nodes.attribute(node, "strides", ones),
-        nodes.attribute(node, "dilations", ones),
-        nodes.attribute(node, "pads", [0] * 2 * rank),
-    )
+    strides, dilations = (nodes.attribute(node, name, [1] * rank) for name in ("strides", "dilations"))
+    return strides, dilations, nodes.attribute(node, "pads", [0] * 2 * rank)
 
 
 def _spread(weights: np.ndarray, dilations: list[int]) -> np.ndarray:

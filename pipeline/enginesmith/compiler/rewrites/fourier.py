@@ -19,9 +19,8 @@ LONGEST = 4096  # the matrix holds the square of this
 @rewrite("DFT")
 def dft_by_matrices(g: Builder, node: ir.Node) -> Any:
     x, length, axis_input = (nodes.operand(node, index) for index in range(3))
-    axes = (
-        [nodes.attribute(node, "axis", 1 if g.opset < 20 else -2)] if axis_input is None else nodes.integers(axis_input)
-    )
+    default = nodes.attribute(node, "axis", 1 if g.opset < 20 else -2)
+    axes = [default] if axis_input is None else nodes.integers(axis_input)
     if axes is None or not isinstance(parts := g.size(x, -1), int):
         raise Decline("its axis, or whether its input is real, is not fixed")
     axis, dtype = axes[0] % g.rank(x), x.dtype
@@ -36,9 +35,8 @@ def dft_by_matrices(g: Builder, node: ir.Node) -> Any:
     angles = g.cast(turns, dtype) * (2 * math.pi if inverse else -2 * math.pi) / g.cast(size, dtype)
     weight = g.cast(g.Less(sources, size), dtype)  # a longer input is cut
     if to_real:  # every bin but the first and the middle one stands for its mirror image too
-        weight = g.cast(g.LessOrEqual(2 * sources, size), dtype) + g.cast(
-            g.And(g.Greater(sources, 0), g.Less(2 * sources, size)), dtype
-        )
+        weight = g.cast(g.LessOrEqual(2 * sources, size), dtype)
+        weight = weight + g.cast(g.And(g.Greater(sources, 0), g.Less(2 * sources, size)), dtype)
     weight = weight / g.cast(size, dtype) if inverse else weight
     cosines, sines = g.Cos(angles) * weight, g.Sin(angles) * weight
 

@@ -25,10 +25,8 @@ def _body(node: ir.Node, schema: Any, opset: int) -> ir.Function:
     if version is None:
         raise Decline(f"the standard has no body for it at opset {opset}")
     if dependent:
-        types = [
-            (onnx.TypeProto() if x is None else ir.serde.serialize_value(x).type).SerializeToString()
-            for x in node.inputs
-        ]
+        protos = (onnx.TypeProto() if x is None else ir.serde.serialize_value(x).type for x in node.inputs)
+        types = [proto.SerializeToString() for proto in protos]
         proto = ir.serde.serialize_node(node).SerializeToString()
         content = schema.get_context_dependent_function_with_opset_version(version, proto, types)
     else:
@@ -45,10 +43,8 @@ def _expand(g: Builder, node: ir.Node) -> Any:
     for step in body:
         if nodes.subgraphs(step):
             raise Decline("its definition in the standard has branches")
-        settings: dict[str, Any] = {
-            name: given.get(a.ref_attr_name) if a.is_ref() else a.value for name, a in step.attributes.items()
-        }
-        settings = {name: value.decode() if isinstance(value, bytes) else value for name, value in settings.items()}
+        raw = {name: given.get(a.ref_attr_name) if a.is_ref() else a.value for name, a in step.attributes.items()}
+        settings: dict[str, Any] = {name: x.decode() if isinstance(x, bytes) else x for name, x in raw.items()}
         operands: list[Any] = [values.get(value) for value in step.inputs]
         if step.op_type == "Constant":
             (value,) = settings.values()

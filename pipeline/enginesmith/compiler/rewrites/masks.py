@@ -72,15 +72,12 @@ class _Rows:
         if any(_counts(value) for value in node.inputs if value not in self.values):
             raise Decline(f"{op} also takes the rows of another selection")
         self.symbols.update(*map(_counts, node.outputs))  # the exporter may give one count several names
+        scatters = op == "ScatterND" and axis is None and self.axis(node.inputs[1]) == 0
         if op == "Shape" or (op in _ON_SIZES and not self.values & set(node.inputs)):
             self.sizes.update(node.outputs)
-        elif (op == "ScatterND" and axis is None and self.axis(node.inputs[1]) == 0) or (
-            op in _NEUTRAL and axis is not None and self.axis(node.outputs[0]) is None
-        ):
+        elif scatters or (op in _NEUTRAL and axis is not None and self.axis(node.outputs[0]) is None):
             self.sinks.append(node)
-        elif (op in _ROW_WISE or op in _NEUTRAL or self._keeps_off(node, axis)) and all(
-            self.axis(x) is not None for x in node.outputs
-        ):
+        elif self._keeps_off(node, axis) and all(self.axis(x) is not None for x in node.outputs):
             if op == "GatherND" and axis is not None:
                 raise Decline("the selected rows are indexed")
             self.values.update(node.outputs)
@@ -93,7 +90,7 @@ class _Rows:
         elif node.op_type in _AXIAL:
             axes = [nodes.attribute(node, "axis", _AXIAL[node.op_type])]
         else:
-            return False
+            return node.op_type in _ROW_WISE or node.op_type in _NEUTRAL
         return axis is None or (axes is not None and axis not in [one % len(node.inputs[0].shape) for one in axes])
 
 
@@ -109,9 +106,8 @@ def compute_every_position(g: Builder, node: ir.Node) -> Any:
     positions = g.Concat(*(g.reshape(part, [1, count]) for part in coordinates), axis=0)
     for sink in rows.sinks:
         with Builder(g.model, sink).arithmetic() as local:
-            local.replace(
-                sink, _scatter(local, sink, valid) if sink.op_type == "ScatterND" else _reduce(local, sink, valid, rows)
-            )
+            masked = _scatter(local, sink, valid) if sink.op_type == "ScatterND" else _reduce(local, sink, valid, rows)
+            local.replace(sink, masked)
         g.touched += local.nodes
     return positions
 

@@ -20,10 +20,9 @@ def recur_time_first(g: Builder, node: ir.Node) -> Any:
     count = 3 if node.op_type == "LSTM" else 2
     if not settings.pop("layout", 0):
         raise Decline("it is not batch-first")
-    swapped = [
-        x if x is None or index not in (0, 5, 6) else g.Transpose(x, perm=[1, 0, 2]) for index, x in enumerate(operands)
-    ]
-    steps, *states = g.op(node.op_type, *swapped[: 5 + count], outputs=count, **settings)
+    for index in (0, 5, 6):
+        operands[index] = None if operands[index] is None else g.Transpose(operands[index], perm=[1, 0, 2])
+    steps, *states = g.op(node.op_type, *operands[: 5 + count], outputs=count, **settings)
     return g.Transpose(steps, perm=[2, 0, 1, 3]), *(g.Transpose(state, perm=[1, 0, 2]) for state in states)
 
 
@@ -44,18 +43,13 @@ def recur_without_lengths(g: Builder, node: ir.Node) -> Any:
 
     results = []
     for way, backwards in enumerate(ways):
-        own = [
-            None if value is None else g.slice(value, 0, way, way + 1)
-            for value in (weights, recurrence, bias, *initial)
-        ]
+        own = [None if one is None else g.slice(one, 0, way, way + 1) for one in (weights, recurrence, bias, *initial)]
         order = g.Where(past, times, last - times)
         steps = at(x, order) if backwards else x
         if is_lstm:  # one more feature marks the padding, where it shuts the input gate and holds the cell
             holding = np.repeat([-_SHUT, 0, _SHUT, 0], hidden).reshape(1, -1, 1)
-            steps, own[0] = (
-                g.Concat(steps, g.cast(past, x.dtype), axis=2),
-                g.Concat(own[0], g.constant(holding, x.dtype), axis=2),
-            )
+            steps = g.Concat(steps, g.cast(past, x.dtype), axis=2)
+            own[0] = g.Concat(own[0], g.constant(holding, x.dtype), axis=2)
         chosen = activations and activations[way * len(activations) // len(ways) :][: len(activations) // len(ways)]
         steps, _, *cell = g.op(
             node.op_type, steps, *own[:3], None, *own[3:], outputs=2 + is_lstm, activations=chosen, **settings

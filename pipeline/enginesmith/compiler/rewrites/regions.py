@@ -36,11 +36,8 @@ def _weights(g: Builder, node: ir.Node, coordinate: int, size: Size, bins: int) 
     """[box, bin, pixel] along one axis."""
     boxes, dtype = node.inputs[1], node.inputs[0].dtype
     aligned = nodes.attribute(node, "coordinate_transformation_mode", "half_pixel") == "half_pixel"
-    start, stop = (
-        g.along(g.Gather(boxes, coordinate + end, axis=1), 0, 3) * nodes.attribute(node, "spatial_scale", 1.0)
-        - 0.5 * aligned
-        for end in (0, 2)
-    )
+    scale = nodes.attribute(node, "spatial_scale", 1.0)
+    start, stop = (g.along(g.Gather(boxes, coordinate + end, axis=1), 0, 3) * scale - 0.5 * aligned for end in (0, 2))
     step = (stop - start if aligned else g.Max(stop - start, 1.0)) / bins
     ratio = nodes.attribute(node, "sampling_ratio", 0)
     samples = g.constant(ratio, dtype) if ratio > 0 else g.Ceil(step)

@@ -44,19 +44,13 @@ def resize_by_matrices(g: Builder, node: ir.Node) -> Any:
         old = g.size(source, axis)
         if factors is None:
             unchanged = after is not None and str(before[axis]) == str(after[axis]) != "None"
-            new = (
-                after[axis]
-                if after is not None and isinstance(after[axis], int)
-                else g.entries(sizes, len(axes))[position]
-            )
+            is_static = after is not None and isinstance(after[axis], int)
+            new = after[axis] if is_static else g.entries(sizes, len(axes))[position]
             scale = g.cast(new, FLOAT) / g.cast(old, FLOAT)
         else:
-            unchanged, scale = factors[position] == 1, g.constant(factors[position])
-            new = (
-                int(old * factors[position])
-                if isinstance(old, int)
-                else g.cast(g.Floor(g.cast(old, FLOAT) * scale), INT64)
-            )
+            factor = factors[position]
+            unchanged, scale = factor == 1, g.constant(factor)
+            new = int(old * factor) if isinstance(old, int) else g.cast(g.Floor(g.cast(old, FLOAT) * scale), INT64)
         if not unchanged:
             x = mix_axis(g, x, axis, g.cast(_weights(g, node, old, new, scale), source.dtype))
     return x

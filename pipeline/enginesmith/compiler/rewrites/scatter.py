@@ -64,9 +64,7 @@ def _in_rounds(g: Builder, node: ir.Node, rows: Any, cells: Any, updates: Any) -
 
     name = g.nodes[-1].name
     ports = [ir.val(f"{name}_round", _T.INT64, []), ir.val(f"{name}_go", _T.BOOL, [])]
-    ports += [
-        ir.val(f"{name}_{label}", value.dtype, value.shape) for label, value in (("rows", rows), ("cells", cells))
-    ]
+    ports += [ir.val(f"{name}_rows", rows.dtype, rows.shape), ir.val(f"{name}_cells", cells.dtype, cells.shape)]
     with Builder(g.model, node).arithmetic() as body:
         total, waiting = ports[2:]
         winners = body.ScatterElements(vacant, waiting, numbers)

@@ -19,9 +19,8 @@ MOST_ROUNDS = 64
 def vector_as_column(g: Builder, node: ir.Node) -> Any:
     if g.rank(node.inputs[0]) != 1:
         raise Decline("its input is no vector")
-    return g.Squeeze(
-        g.op(node.op_type, g.Unsqueeze(node.inputs[0], axes=[1]), **nodes.attributes(node) | {"axis": 0}), axes=[-1]
-    )
+    column = g.Unsqueeze(node.inputs[0], axes=[1])
+    return g.Squeeze(g.op(node.op_type, column, **nodes.attributes(node) | {"axis": 0}), axes=[-1])
 
 
 @rewrite("TopK")

@@ -99,16 +99,13 @@ def _positions(region: Region, sizes: dict[str, int]) -> tuple[np.ndarray, int]:
 
 
 def _moved(node: ir.Node, parts: tuple[np.ndarray, ...]) -> np.ndarray:
-    x, settings = (
-        parts[0],
-        [nodes.constant(nodes.operand(node, index)) for index in range(1, 5)] if node.op_type in _COPYING else [],
-    )
+    x = parts[0]
     if node.op_type == "Transpose":
         return x.transpose(nodes.attribute(node, "perm"))
     if node.op_type == "Concat":
         return np.concatenate(parts, nodes.attribute(node, "axis"))
     if node.op_type == "Gather":
-        return np.asarray(x.take(settings[0], nodes.attribute(node, "axis", 0)))  # type: ignore[arg-type]
+        return np.asarray(x.take(nodes.constant(node.inputs[1]), nodes.attribute(node, "axis", 0)))  # type: ignore[arg-type]
     if node.op_type == "Slice":
         starts, stops, axes, steps = (nodes.integers(nodes.operand(node, index)) for index in range(1, 5))
         cuts = [slice(None)] * x.ndim
@@ -116,12 +113,11 @@ def _moved(node: ir.Node, parts: tuple[np.ndarray, ...]) -> np.ndarray:
             cuts[axis] = slice(*cut)
         return x[tuple(cuts)]
     if node.op_type == "Pad":
-        (pads, filler, chosen, _), mode = settings, nodes.attribute(node, "mode", "constant")
+        pads, filler, chosen = (nodes.constant(nodes.operand(node, index)) for index in (1, 2, 3))
         if pads is None or pads.min() < 0 or chosen is not None or (filler is not None and filler.any()):
             raise _Unknown
-        return np.asarray(
-            np.pad(x, pads.reshape(2, -1).T, mode, **{"constant_values": ZERO} if mode == "constant" else {})
-        )
+        mode, widths = nodes.attribute(node, "mode", "constant"), pads.reshape(2, -1).T
+        return np.pad(x, widths, constant_values=ZERO) if mode == "constant" else np.pad(x, widths, mode)
     return x
 
 
@@ -131,22 +127,15 @@ def _folded(node: ir.Node, columns: np.ndarray) -> list[np.ndarray]:
     rank = len(kernel)
     (strides, dilations, pads), choices, counts = window_settings(node, rank), [], []
     for axis in range(rank):
-        counts.append(
-            (image[axis] + pads[axis] + pads[rank + axis] - dilations[axis] * (kernel[axis] - 1) - 1) // strides[axis]
-            + 1
-        )
-        window, off = np.divmod(
-            np.arange(image[axis])[:, None] + pads[axis] - np.arange(kernel[axis]) * dilations[axis], strides[axis]
-        )
+        offsets = np.arange(kernel[axis]) * dilations[axis]
+        counts.append((image[axis] + pads[axis] + pads[rank + axis] - int(offsets[-1]) - 1) // strides[axis] + 1)
+        window, off = np.divmod(np.arange(image[axis])[:, None] + pads[axis] - offsets, strides[axis])
         hits = (off == 0) & (window >= 0) & (window < counts[axis])
         taps = np.argsort(~hits, 1, kind="stable")[:, : max(hits.sum(1).max(), 1)]
         found = [np.take_along_axis(one, taps, 1) for one in (window.clip(0, counts[axis] - 1), hits)]
-        choices.append(
-            [
-                [np.expand_dims(one, [a for a in range(rank) if a != axis]) for one in three]
-                for three in zip(taps.T, *(f.T for f in found))
-            ]
-        )
+        others = [other for other in range(rank) if other != axis]
+        triples = zip(taps.T, *(one.T for one in found))
+        choices.append([[np.expand_dims(one, others) for one in three] for three in triples])
     if math.prod(map(len, choices)) > 9:
         raise _Unknown
     blocks, maps = columns.reshape(len(columns), -1, *kernel, *counts), []
@@ -159,18 +148,12 @@ def _folded(node: ir.Node, columns: np.ndarray) -> list[np.ndarray]:
 def _one_sample(region: Region) -> tuple[np.ndarray, int] | None:
     """The map of one sample, if the only dynamic size is a batch whose samples each get that same map."""
     values = [region.source, *(node.outputs[0] for node in region.members)]
-    symbols = {
-        name
-        for value in values
-        for size in value.shape or ()
-        if not isinstance(size, int) and size.value
-        for name in size.free_symbols()
-    }
+    dynamic = (size for value in values for size in value.shape or () if not isinstance(size, int) and size.value)
+    symbols = {name for size in dynamic for name in size.free_symbols()}
     if len(symbols) > 1:
         return None
-    if symbols and any(
-        node.op_type in ("Slice", "Gather", "Pad", "Concat") and not _spares_batch(node) for node in region.members
-    ):
+    indexing = (node for node in region.members if node.op_type in ("Slice", "Gather", "Pad", "Concat"))
+    if symbols and not all(map(_spares_batch, indexing)):
         return None
     maps, size = _positions(region, dict.fromkeys(symbols, 1))
     if symbols:
@@ -207,10 +190,8 @@ def _replace(model: ir.Model, region: Region) -> bool:
     if found is None or (run := _run_length(*found)) < SHORTEST_RUN:
         return False
     maps, size = found
-    blocks, g = (
-        np.where(maps[:, ::run] == ZERO, size // run, maps[:, ::run] // run).astype(np.int64),
-        Builder(model, last),
-    )
+    blocks = np.where(maps[:, ::run] == ZERO, size // run, maps[:, ::run] // run).astype(np.int64)
+    g = Builder(model, last)
     total = g.Reshape(region.source, [-1, size // run, run])
     if blocks.shape != (1, size // run) or not np.array_equal(blocks[0], np.arange(size // run)):
         if (maps == ZERO).any():

@@ -31,11 +31,6 @@ def _set(model: ir.Model, node: ir.Node, index: int, array: np.ndarray) -> None:
     model.graph.insert_before(node, g.nodes)
 
 
-def _changed(value: ir.Value) -> None:
-    """It no longer holds what the exported tensor of that name holds."""
-    value.name = f"{value.name}~scaled"
-
-
 def apply(model: ir.Model) -> int:
     """A number that multiplies a linear layer's result, as attention's scale does, or a layer scale."""
     count = 0
@@ -43,9 +38,7 @@ def apply(model: ir.Model) -> int:
         if (at := _with_constant(node, "Mul")) is None or node.outputs[0].is_graph_output():
             continue
         factor, chain = np.asarray(nodes.constant(node.inputs[at])), [node.inputs[1 - at]]
-        while not factor.ndim or factor.shape == (1,):
-            if not (move := nodes.made_by(chain[-1], *_MOVES)):
-                break
+        while factor.shape in ((), (1,)) and (move := nodes.made_by(chain[-1], *_MOVES)):
             chain.append(move.inputs[0])
         add = chain[-1].producer()
         if (bias := _with_constant(add, "Add")) is not None:
@@ -56,8 +49,8 @@ def apply(model: ir.Model) -> int:
         _set(model, product, 1, weights * factor)
         if bias is not None:
             _set(model, add, bias, nodes.constant(add.inputs[bias]) * factor)
-        for value in chain:
-            _changed(value)
+        for value in chain:  # they no longer hold what the exported tensors of those names hold
+            value.name = f"{value.name}~scaled"
         node.outputs[0].replace_all_uses_with(chain[0])
         model.graph.remove(node, safe=True)
         count += 1

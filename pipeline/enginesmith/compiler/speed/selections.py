@@ -37,9 +37,8 @@ def apply(model: ir.Model) -> int:
             continue
         readers = {reader: part for reader in result.consumers() if (part := _part_read(reader, result, named))}
         parts = sorted(set(readers.values()))
-        if len(readers) < len(result.consumers()) or any(
-            a.axis != b.axis or a.stop > b.start for a, b in itertools.pairwise(parts)
-        ):
+        overlap = any(a.axis != b.axis or a.stop > b.start for a, b in itertools.pairwise(parts))
+        if overlap or len(readers) < len(result.consumers()):
             continue
         size, widest = result.shape[parts[0].axis], max(part.stop - part.start for part in parts)
         if len(parts) > MOST_PARTS or (isinstance(size, int) and 2 * widest > size):
@@ -71,13 +70,8 @@ def _split_as_slices(model: ir.Model, node: ir.Node, named: set[Any]) -> None:
 
 def _pick_as_slice(model: ir.Model, node: ir.Node, named: set[Any]) -> None:
     index, source = nodes.constant(node.inputs[1]), node.inputs[0]
-    if (
-        index is None
-        or index.ndim
-        or source.producer() is None
-        or not nodes.is_tensor(source, ir.DataType.FLOAT)
-        or source.shape is None
-    ):
+    is_activation = source.producer() is not None and nodes.is_tensor(source, ir.DataType.FLOAT)
+    if index is None or index.ndim or not is_activation or source.shape is None:
         return
     axis = nodes.attribute(node, "axis", 0) % len(source.shape)
     size = source.shape[axis]

@@ -95,10 +95,9 @@ class Checker:
 
         key = (node.op_identifier(), nodes.opset(model), found, str(nodes.attributes(node)))
         if key not in self._tried:
+            plain = self.setup.changed(precision="fp32", device=self.backend.devices[0])
             try:
-                self._tried[key] = try_node(
-                    node, model, self.setup.changed(precision="fp32", device=self.backend.devices[0])
-                )
+                self._tried[key] = try_node(node, model, plain)
             except Inconclusive:
                 return None
         return self._tried[key]

@@ -33,9 +33,7 @@ def breach(node: ir.Node) -> str | None:
         return "quantises an activation by channel"
     axis = nodes.attribute(node, "axis", 1) % len(node.inputs[0].shape or (0, 0))
     for reader, index in node.outputs[0].uses():
-        if index == 1 and reader.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul") and axis != output_axis(reader):
-            return (
-                f"has its scales on axis {axis}, and {reader.op_type}'s output "
-                f"channels are on axis {output_axis(reader)}"
-            )
+        op = reader.op_type
+        if index == 1 and op in ("Conv", "ConvTranspose", "Gemm", "MatMul") and axis != output_axis(reader):
+            return f"has its scales on axis {axis}, and {op}'s output channels are on axis {output_axis(reader)}"
     return None

@@ -30,6 +30,7 @@ _PICKS: dict[str, Sequence[int] | None] = {
     "Where": (1, 2),
     "Concat": None,
 }
+_ACCUMULATES = {"ReduceSum", "ReduceL1", "ReduceProd", "CumSum", "MatMul"}
 _COMPARES = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Min", "Max", "Clip", "ArgMax", "ArgMin"}
 # The low 32 bits of their results follow from the low 32 bits of their operands.
 _WRAPS = {"Add", "Sub", "Mul", "Neg", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitwiseNot"}
@@ -141,9 +142,8 @@ def _of_constant(array: np.ndarray) -> Span:
     marks = frozenset(end for end in (low, high) if not rest.size or abs(end) >= _ENDLESS)
     if not rest.size and (low == high or 0 in marks):
         return Span(marks=marks, of_sizes=True)
-    kept = [end for end in (low, high) if abs(end) < _ENDLESS] + (
-        [rest.min().item(), rest.max().item()] if rest.size else []
-    )
+    kept = [end for end in (low, high) if abs(end) < _ENDLESS]
+    kept += [rest.min().item(), rest.max().item()] if rest.size else []
     return Span(min(kept, default=math.inf), max(kept, default=-math.inf), marks - set(kept), True)
 
 
@@ -179,9 +179,8 @@ def _result(node: ir.Node, index: int, extent: Callable[[Any], tuple[int, int] |
         return None
     if op in ("Shape", "Size") or (op == "Gather" and nodes.made_by(first, "Shape")):
         shape = first.producer() if op == "Gather" else node
-        axes = list(range(len(shape.inputs[0].shape or ())))[
-            nodes.attribute(shape, "start") : nodes.attribute(shape, "end")
-        ]
+        every = list(range(len(shape.inputs[0].shape or ())))
+        axes = every[nodes.attribute(shape, "start") : nodes.attribute(shape, "end")]
         if op == "Gather":
             axes = [axes[at] for at in nodes.integers(node.inputs[1]) or () if -len(axes) <= at < len(axes)]
         sizes = count(axes, shape.inputs[0]) if op == "Size" or len(axes) == 1 else None
@@ -197,17 +196,7 @@ def _result(node: ir.Node, index: int, extent: Callable[[Any], tuple[int, int] |
         return None
     if op in _PICKS:
         operands = [nodes.operand(node, at) for at in _PICKS[op] or range(len(node.inputs))]
-    elif op in _RULES or op in (
-        "Cast",
-        "Min",
-        "Max",
-        "Clip",
-        "ReduceSum",
-        "ReduceL1",
-        "ReduceProd",
-        "CumSum",
-        "MatMul",
-    ):
+    elif op in _RULES or op in _ACCUMULATES or op in ("Cast", "Min", "Max", "Clip"):
         operands = list(node.inputs[:1] if op.startswith(("Reduce", "Cum")) else node.inputs)
     else:
         return None

@@ -45,12 +45,10 @@ def fault(node: ir.Node, opset: int) -> str | None:
     bound: dict[str, Any] = {}
     for index, value in enumerate(node.inputs):
         parameter = nodes.formal(schema.inputs, index)
-        if (
-            nodes.is_tensor(value)
-            and parameter.is_homogeneous
-            and bound.setdefault(parameter.type_str, value.dtype) != value.dtype
-        ):
-            return f"mixes the types {bound[parameter.type_str].numpy()} and {value.dtype.numpy()}"
+        if nodes.is_tensor(value) and parameter.is_homogeneous:
+            first = bound.setdefault(parameter.type_str, value.dtype)
+            if first != value.dtype:
+                return f"mixes the types {first.numpy()} and {value.dtype.numpy()}"
     return None
 
 
@@ -59,16 +57,11 @@ def _of_attributes(node: ir.Node, schema: Any) -> Iterator[str]:
         if name not in schema.attributes:
             continue
         default = schema.attributes[name].default_value
-        if (isinstance(value, str) and name not in _FREE_TEXT and value != default.s.decode()) or (
-            name in _SWITCHES and value != default.i
-        ):
+        other_mode = isinstance(value, str) and name not in _FREE_TEXT and value != default.s.decode()
+        if other_mode or (name in _SWITCHES and value != default.i):
             yield f"{name}={value}"
-        elif (node.op_type, name, value) == (
-            "GridSample",
-            "mode",
-            "linear",
-        ):  # the default, which a parser may not know by name
-            yield NAMED_LINEAR
+        elif (node.op_type, name, value) == ("GridSample", "mode", "linear"):
+            yield NAMED_LINEAR  # the default, which a parser may not know by name
         elif (name in _WHEN_SET and value) or (name.endswith("window_size") and value != default.i):
             yield f"with {name}"
         elif name == "equation" and value != value.lower():
@@ -119,41 +112,37 @@ def _kind(value: ir.Value) -> str | None:
 
 
 def _of_shapes(node: ir.Node) -> Iterator[str]:
-    shapes = [nodes.sizes(value) for value in (*node.inputs, *node.outputs)]
+    op, shapes = node.op_type, [nodes.sizes(value) for value in (*node.inputs, *node.outputs)]
     first = shapes[0] if node.inputs else None
-    if node.op_type == "AffineGrid":
+    if op == "AffineGrid":
         first = shapes[-1]
-    if first is not None and node.op_type in _RANKED:
+    if first is not None and op in _RANKED:
         yield f"rank {len(first)}"
     if any(shape and len(shape) > 8 for shape in shapes):
         yield "rank over 8"
     if first and 0 in first:
         yield "empty input"
-    if node.op_type == "TopK" and ((nodes.integers(nodes.operand(node, 1)) or [0])[0] > TOP_K_LIMIT):
+    if op == "TopK" and ((nodes.integers(nodes.operand(node, 1)) or [0])[0] > TOP_K_LIMIT):
         yield f"K over {TOP_K_LIMIT}"
-    if node.op_type == "TopK" and nodes.depends_on_data(nodes.operand(node, 1)):
+    if op == "TopK" and nodes.depends_on_data(nodes.operand(node, 1)):
         yield "K depends on the data"
-    if (
-        node.op_type == "Mod"
-        and not nodes.attribute(node, "fmod")
-        and (_kind(node.inputs[0]) or "").startswith("float")
-    ):
+    if op == "Mod" and not nodes.attribute(node, "fmod") and (_kind(node.inputs[0]) or "").startswith("float"):
         yield "floats without fmod"
-    if node.op_type in ("ArgMax", "ArgMin") and first and len(first) == 1:
+    if op in ("ArgMax", "ArgMin") and first and len(first) == 1:
         yield "rank 1"
-    if node.op_type == "Col2Im" and shapes[1] not in (None, [2]):
+    if op == "Col2Im" and shapes[1] not in (None, [2]):
         yield "not 2D"
-    if node.op_type == "MatMul" and first and len(first) == 1 and len(shapes[1] or ()) > 2:
+    if op == "MatMul" and first and len(first) == 1 and len(shapes[1] or ()) > 2:
         yield "vector times a batch"
-    if node.op_type == "DFT" and first and len(first) > 3:
+    if op == "DFT" and first and len(first) > 3:
         yield "several signal axes"
-    if node.op_type == "DFT" and first and first[-1] == 1:
+    if op == "DFT" and first and first[-1] == 1:
         yield "real input"
-    if node.op_type == "Pad" and min(nodes.integers(nodes.operand(node, 1)) or [0]) < 0:
+    if op == "Pad" and min(nodes.integers(nodes.operand(node, 1)) or [0]) < 0:
         yield "negative pads"
-    if node.op_type in _POOLS and nodes.attribute(node, "ceil_mode") and first and drops_last_window(node, first[2:]):
+    if op in _POOLS and nodes.attribute(node, "ceil_mode") and first and drops_last_window(node, first[2:]):
         yield "last window starts in the padding"
-    if node.op_type == "If":
+    if op == "If":
         branches = zip(*(graph.outputs for graph in nodes.subgraphs(node)))
         if any(a.shape is not None and b.shape is not None and len(a.shape) != len(b.shape) for a, b in branches):
             yield "branches of unequal rank"

@@ -91,9 +91,8 @@ def try_node(node: ir.Node, model: ir.Model, setup: Setup) -> tuple[Status, str]
     present = {value.name: value for value in node.inputs if value is not None}
     if nodes.subgraphs(node) or not all(nodes.is_tensor(v) and v.shape is not None for v in present.values()):
         return None
-    if any(
-        not nodes.is_constant(v) and not nodes.depends_on_data(v) and v.dtype.is_integer() for v in present.values()
-    ):
+    integers = (value for value in present.values() if value.dtype.is_integer())
+    if any(not nodes.is_constant(value) and not nodes.depends_on_data(value) for value in integers):
         return None  # sizes that the graph works out, which no made-up value can stand for
     copies, inputs, rng = {}, {}, np.random.default_rng(0)
     for name, value in present.items():
