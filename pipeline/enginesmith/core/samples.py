@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -98,12 +98,15 @@ def shape_points(dims: Mapping[str, Dim]) -> list[Point]:
     """min, opt, max, an in-between point that is odd where it can be, and one that mixes the ends."""
     between, mixed = {}, {}
     for index, (name, dim) in enumerate(dims.items()):
-        inner = [
-            size for size in dim.sizes[(len(dim.sizes) - 1) // 2 :][:4] if size not in (dim.min, *dim.opt, dim.max)
-        ]
+        middle = dim.sizes[(len(dim.sizes) - 1) // 2 :][:4]
+        inner = [size for size in middle if size not in (dim.min, *dim.opt, dim.max)]
         between[name] = min(inner, key=lambda size: (size // dim.multiple_of + index + 1) % 2, default=dim.max)
         mixed[name] = dim.max if index % 2 else dim.min
     return unique([corner(dims, "min"), corner(dims, "opt"), corner(dims, "max"), between, mixed])
+
+
+def joined(batches: Sequence[Arrays]) -> Arrays:
+    return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
 
 
 def unique(points: list[Point]) -> list[Point]:

@@ -11,7 +11,7 @@ from enginesmith.config.schema import Blueprint, Input
 from enginesmith.core.errors import ConfigError, EnginesmithError
 from enginesmith.core.records import Record
 from enginesmith.frontend.sources import ranges
-from enginesmith.frontend.sources.base import DEFAULT_BATCH, Source
+from enginesmith.frontend.sources.base import DEFAULT_BATCH
 
 
 class Description(Record):
@@ -46,11 +46,11 @@ def describe(config: Blueprint) -> Description:
             if config.model.kind != "factory" or (isinstance(error, ConfigError) and "model.args" not in str(error)):
                 raise
             return Description(needs_args=str(error), unknown_inputs=["x"])
-        if not source.inputs:
-            result.unknown_inputs = _parameters(source.module)
-            result.guessed = len(result.unknown_inputs) == 1 and _guess(source, result.unknown_inputs[0])
-    if source.inputs:
-        result.unknown_inputs = []
+        names = [] if source.inputs else _parameters(source.module)
+        if len(names) == 1 and (guess := _guess(source.module, names[0])):
+            source.inputs, source.dims, result.guessed = {names[0]: guess}, {"batch": DEFAULT_BATCH}, True
+        else:
+            result.unknown_inputs = names
     result.inputs = {name: spec.model_dump(mode="json", exclude_none=True) for name, spec in source.inputs.items()}
     for size in (size for spec in source.inputs.values() for size in spec.shape if isinstance(size, str)):
         dim = source.dims.get(size)
@@ -68,37 +68,23 @@ def _parameters(module: Any) -> list[str]:
     return [p.name for p in parameters if p.default is p.empty and "VAR" not in p.kind.name] or ["x"]
 
 
-def _guess(source: Source, name: str) -> bool:
+def _guess(module: Any, name: str) -> Input | None:
     """Take the shape from the first layer, and keep it only if the model runs on it."""
     import torch
 
     from enginesmith.frontend.sources import tables
 
-    weight = next((parameter for parameter in source.module.parameters() if parameter.ndim > 1), None)
+    weight = next((parameter for parameter in module.parameters() if parameter.ndim > 1), None)
     if weight is None:
-        return False
-    if any(isinstance(layer, torch.nn.Embedding) for layer in source.module.modules()):
+        return None
+    if any(isinstance(layer, torch.nn.Embedding) for layer in module.modules()):
         with contextlib.suppress(Exception):
-            rows = tables.rows_indexed(source.module, {name: torch.zeros(2, 16, dtype=torch.int64)}, source.module)
-            source.inputs = {name: Input(shape=["batch", 16], dtype="int64", range=(0, rows[name] - 1))}
-            source.dims = {"batch": DEFAULT_BATCH}
-            return True
-    sides = (
-        [[]]
-        if weight.ndim == 2
-        else [
-            [side] * (weight.ndim - 2) for side in (224, 256, 128, 64, 32, 28, 16) if side ** (weight.ndim - 2) < 2**19
-        ]
-    )
-    for extent in sides:
-        try:
-            with torch.no_grad():
-                source.module(torch.zeros(2, weight.shape[1], *extent))
-        except Exception:
-            continue
-        source.inputs, source.dims = (
-            {name: Input(shape=["batch", weight.shape[1], *extent], range=(-1, 1))},
-            {"batch": DEFAULT_BATCH},
-        )
-        return True
-    return False
+            rows = tables.rows_indexed(module, {name: torch.zeros(2, 16, dtype=torch.int64)}, module)
+            return Input(shape=["batch", 16], dtype="int64", range=(0, rows[name] - 1))
+    spatial = weight.ndim - 2
+    extents = [[side] * spatial for side in (224, 256, 128, 64, 32, 28, 16) if side**spatial < 2**19]
+    for extent in extents if spatial else [[]]:
+        with contextlib.suppress(Exception), torch.no_grad():
+            module(torch.zeros(2, weight.shape[1], *extent))
+            return Input(shape=["batch", weight.shape[1], *extent], range=(-1, 1))
+    return None

@@ -16,7 +16,7 @@ from enginesmith.config.schema import DataSet, Preprocess
 from enginesmith.core import usercode
 from enginesmith.core.errors import ConfigError, EnginesmithError, brief, listing
 from enginesmith.core.records import Signature
-from enginesmith.core.samples import Arrays
+from enginesmith.core.samples import Arrays, joined
 from enginesmith.frontend.data import images, labels
 from enginesmith.frontend.data.labels import Warn
 from enginesmith.frontend.sources.base import Preprocessor
@@ -46,8 +46,7 @@ def preprocessor(recipe: Preprocess | None, own: Preprocessor | None) -> Preproc
     function = usercode.resolve(recipe.factory)
 
     def convert(contents: list[Any], signature: Signature) -> Arrays:
-        rows = [_with_batch_axis(_named(function(content), signature), signature) for content in contents]
-        return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
+        return joined([_with_batch_axis(_named(function(content), signature), signature) for content in contents])
 
     return Preprocessor("either", convert, {"factory": recipe.factory})
 
@@ -164,11 +163,8 @@ def _from_factory(reference: str, signature: Signature, labelled: bool) -> Itera
         for index, value in enumerate(usercode.resolve(reference)()):
             if index == MOST_FROM_A_FACTORY:
                 raise ConfigError(f"{reference} gave over {MOST_FROM_A_FACTORY} batches; set the data set's `limit`")
-            paired = (
-                isinstance(value, tuple | list)
-                and len(value) == 2
-                and (len(signature.inputs) == 1 or isinstance(value[0], Mapping))
-            )
+            is_two = isinstance(value, tuple | list) and len(value) == 2
+            paired = is_two and (len(signature.inputs) == 1 or isinstance(value[0], Mapping))
             given, answers = value if paired else (value, None)
             unread = []
             if isinstance(given, Mapping):
@@ -185,9 +181,8 @@ def _from_factory(reference: str, signature: Signature, labelled: bool) -> Itera
             inputs = _with_batch_axis(named, signature)
             first = signature.inputs[0].name
             if answers is not None:
-                answers = (
-                    _array(answers)[None] if inputs[first].ndim > named[first].ndim else np.atleast_1d(_array(answers))
-                )
+                one_sample = inputs[first].ndim > named[first].ndim
+                answers = _array(answers)[None] if one_sample else np.atleast_1d(_array(answers))
             yield from _split(inputs, answers, reference, signature, unread)
     except EnginesmithError:
         raise
@@ -211,9 +206,8 @@ def _split(
     if any(len(array) != count for array in (*inputs.values(), *([] if answers is None else [answers]))):
         raise ConfigError(f"{origin}: the inputs and labels do not have the same number of samples")
     rows = ({name: array[row : row + 1] for name, array in inputs.items()} for row in range(count))
-    return [
-        Item(row, origin, None if answers is None else answers[index], unread=unread) for index, row in enumerate(rows)
-    ]
+    marks = itertools.repeat(None) if answers is None else answers
+    return [Item(row, origin, label, unread=unread) for row, label in zip(rows, marks)]
 
 
 def _array(value: Any) -> np.ndarray:

@@ -14,7 +14,7 @@ from PIL import Image, ImageOps
 from enginesmith.config.schema import Preprocess
 from enginesmith.core.errors import ConfigError, EnginesmithError, brief, listing
 from enginesmith.core.records import Signature
-from enginesmith.core.samples import Arrays
+from enginesmith.core.samples import Arrays, corner
 
 SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm", ".avif"}
 _FULL = 2**16 - 1
@@ -89,16 +89,15 @@ def convert(recipe: Preprocess, images: list[Any], signature: Signature) -> Arra
     spec = next((spec for spec in signature.inputs if len(spec.shape) >= 3), None)
     if spec is None:
         raise ConfigError("data.preprocess: no input has the shape of an image; give data.preprocess.factory")
-    sides = spec.shape[-2:] if recipe.layout == "nchw" else spec.shape[-3:-1]
-    height, width = (side if isinstance(side, int) else signature.dims[side].opt[0] for side in sides)
+    shape = spec.at(corner(signature.dims, "opt"))
+    height, width = shape[-2:] if recipe.layout == "nchw" else shape[-3:-1]
     arrays = []
     for image in images:
         image = _sized(image.convert("RGB" if recipe.channels in ("rgb", "bgr") else "L"), recipe, height, width)
         pixels = np.atleast_3d(np.asarray(image, np.float32))[..., :: -1 if recipe.channels == "bgr" else 1]
         if "float" in spec.dtype:
-            pixels = (pixels * np.float32(recipe.scale) - np.array(recipe.mean, np.float32)) / np.array(
-                recipe.std, np.float32
-            )
+            scale, mean, std = (np.array(one, np.float32) for one in (recipe.scale, recipe.mean, recipe.std))
+            pixels = ((pixels * scale - mean) / std).astype(np.float32)
         arrays.append(pixels.transpose(2, 0, 1) if recipe.layout == "nchw" else pixels)
     return {spec.name: np.stack(arrays)}
 

@@ -31,8 +31,7 @@ def prepare(
         low, high = writer.extents.get(spec.name, (0, 0))
         if spec.range and spec.name in writer.extents and (low < spec.range[0] - 1e-3 or high > spec.range[1] + 1e-3):
             result.warnings.append(
-                f"samples of '{spec.name}' run from {low:.4g} to {high:.4g}, "
-                f"outside its range {list(spec.range)}; check "
-                "the preprocessing, or widen `range`"
+                f"samples of '{spec.name}' run from {low:.4g} to {high:.4g}, outside its range {list(spec.range)}; "
+                "check the preprocessing, or widen `range`"
             )
     return result

@@ -67,9 +67,8 @@ def from_csv(path: Path, keys: list[str], are_files: bool = True, warn: Warn = p
         if not (matches := match(key)):
             continue  # a label of a larger set, or a note under the table
         if len(matches) > 1 and are_files:
-            raise ConfigError(
-                f"{path}:{line}: '{key}' could be {listing(keys[i] for i in matches)}; give its whole path"
-            )
+            meant = listing(keys[index] for index in matches)
+            raise ConfigError(f"{path}:{line}: '{key}' could be {meant}; give its whole path")
         if header and any(isinstance(_label(cell), int) for cell in cells[len(header) :]):
             raise ConfigError(
                 f"{path}:{line}: the label is unclear, as the row is longer than the header; name each column"

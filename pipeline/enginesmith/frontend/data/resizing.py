@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from enginesmith.core.records import Point, Signature
-from enginesmith.core.samples import Arrays, Sample, SampleSet, generate, point_of
+from enginesmith.core.samples import Arrays, Sample, SampleSet, generate, joined, point_of
 from enginesmith.frontend.data.datasets import splits_by_row
 from enginesmith.frontend.export.references import every_size
 from enginesmith.measure.comparison import FEWEST_ROWS, Run
@@ -82,4 +82,4 @@ def _calls(signature: Signature, saved: SampleSet, point: Point) -> Iterator[Arr
     stream = pieces()
     while True:
         group = list(itertools.islice(stream, signature.count(point) if by_row else 1))
-        yield {name: np.concatenate([piece[name] for piece in group]) for name in group[0]} if by_row else group[0]
+        yield joined(group) if by_row else group[0]

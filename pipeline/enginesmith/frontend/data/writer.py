@@ -14,7 +14,7 @@ from enginesmith.config.schema import DataSet, Preprocess
 from enginesmith.core import usercode
 from enginesmith.core.errors import ConfigError, EnginesmithError
 from enginesmith.core.records import PreparedSet, Signature
-from enginesmith.core.samples import Arrays, Sample, SampleSet, corner, generate, point_of, within
+from enginesmith.core.samples import Arrays, Sample, SampleSet, corner, generate, joined, point_of, within
 from enginesmith.frontend.data import datasets, images
 from enginesmith.frontend.data.datasets import Item
 from enginesmith.frontend.data.variety import Variety
@@ -80,9 +80,8 @@ class Writer:
         point |= {self.signature.batch: 1} if self.by_row and self.signature.batch else {}
         for role, count in SYNTHETIC.items():
             calls = (generate(self.signature, point, rng) for _ in range(count))
-            self.write(
-                role, (Item({n: x[:1] if self.by_row else x for n, x in call.items()}, "generated") for call in calls)
-            )
+            firsts = ({name: x[:1] if self.by_row else x for name, x in call.items()} for call in calls)
+            self.write(role, (Item(inputs, "generated") for inputs in firsts))
         self.result.stand_ins, self.extents = ["data"], {}
 
     def write(self, role: str, items: Iterable[Item]) -> None:
@@ -98,9 +97,8 @@ class Writer:
                 except Exception as error:
                     raise EnginesmithError(f"the model fails on {group[0].origin}: {usercode.blamed(error)}") from error
             if group[0].label is not None:
-                sample.labels = (
-                    np.stack([item.label for item in group]) if self.by_row else np.atleast_1d(group[0].label)
-                )
+                labels = [item.label for item in group]
+                sample.labels = np.stack(labels) if self.by_row else np.atleast_1d(labels[0])
                 self._check_labels(sample, group)
             saved.add(sample)
             self.result.counts[role] = self.result.counts.get(role, 0) + len(group)
@@ -110,11 +108,7 @@ class Writer:
         contents, origin = [item.content for item in group], group[0].origin
         blank = [False] * len(group)
         if isinstance(contents[0], dict):
-            given = (
-                {name: np.concatenate([row[name] for row in contents]) for name in contents[0]}
-                if self.by_row
-                else contents[0]
-            )
+            given = joined(contents) if self.by_row else contents[0]
         elif isinstance(contents[0], Path):
             opened = [images.read(path, self.result.white) for path in contents]
             given, blank = self._preprocessed(opened, "images", origin), list(map(images.is_blank, opened))
@@ -176,9 +170,8 @@ class Writer:
             )
         if group[0].classes not in (None, scores.shape[1]):
             raise ConfigError(
-                f"data.evaluation has {group[0].classes} class folders and the "
-                f"model {scores.shape[1]} classes, so their "
-                "order gives no labels; name the folders by class number, or give `labels`"
+                f"data.evaluation has {group[0].classes} class folders and the model {scores.shape[1]} classes, so "
+                "their order gives no labels; name the folders by class number, or give `labels`"
             )
         for item in group:
             if isinstance(item.label, str) or item.label % 1 or not 0 <= item.label < scores.shape[1]:

@@ -26,13 +26,12 @@ class _InFloat32(PythonPrinter):
 
 def suspects(program: Any, guards: Guards) -> list[Suspect]:
     """For each such size, the first point where the two differ."""
-    named = {symbol: sympy.Symbol(name, integer=True) for symbol, name in guards.names.items()}
     lines: dict[Any, str | None] = {}
     for node in program.graph.nodes:
         value = node.meta.get("val")
         for size in value.shape if torch.is_tensor(value) else [value]:
             if isinstance(size, torch.SymInt) and size.node.expr.has(sympy.Float):
-                lines.setdefault(size.node.expr.xreplace(named), usercode.line_in_trace(node.stack_trace or ""))
+                lines.setdefault(size.node.expr.xreplace(guards.named), usercode.line_in_trace(node.stack_trace or ""))
     found, scope = dict[str, Suspect](), SYMPY_INTERP | {"float32": np.float32, "math": math}
     for size, line in lines.items():
         names = sorted(map(str, size.free_symbols))

@@ -14,7 +14,7 @@ from enginesmith.compiler.rewrites.driver import make_runnable
 from enginesmith.config.schema import Blueprint, Export, Input
 from enginesmith.core import storage
 from enginesmith.core.errors import ConfigError, EnginesmithError, brief, suggest
-from enginesmith.core.records import Exported, Repair, Signature
+from enginesmith.core.records import Exported, Repair
 from enginesmith.core.samples import Arrays, shape_points
 from enginesmith.frontend.export import finishing, lookups
 from enginesmith.frontend.export.references import References
@@ -103,7 +103,12 @@ def export(subject: OnnxSubject, options: Export, max_error: float | dict[str, f
     ports = {value.name: value for value in model.graph.outputs}
     model.graph.outputs[:] = [ports[name] for name in subject.selection]
     tidying.keep_locations(model)
-    _finish(model, signature, list(subject.selection.values()))
+    for node in nodes.walk(model):  # a file's own notes on shapes can be stale
+        for value in node.outputs:
+            value.shape = None
+    finishing.name_ports(model, signature, list(subject.selection.values()))
+    tidying.infer_types(model)
+    finishing.finish(model, signature)
     data_sized = finishing.data_sized_axes(model)
     signature.outputs = references.output_specs(lambda *axis: axis in data_sized)
     graph = files.save(model, folder / files.GRAPH, options.external_data)
@@ -121,21 +126,11 @@ def export(subject: OnnxSubject, options: Export, max_error: float | dict[str, f
     )
 
 
-def _finish(model: ir.Model, signature: Signature, output_names: list[str]) -> None:
-    for node in nodes.walk(model):  # a file's own notes on shapes can be stale
-        for value in node.outputs:
-            value.shape = None
-    finishing.name_ports(model, signature, output_names)
-    tidying.infer_types(model)
-    finishing.finish(model, signature)
-
-
 def _refuse_randomness(model: ir.Model) -> None:
     for node in nodes.walk(model):
         training = node.op_type == "Dropout" and any(nodes.integers(nodes.operand(node, 2)) or ())
         if training or node.op_type.startswith(("Random", "Bernoulli", "Multinomial")):
             raise EnginesmithError(
-                f"{nodes.source_of(node) or f'node {node.name}'}: "
-                f"{node.op_type} is random, and no engine can reproduce "
-                "that. Export in eval mode, or pass the random numbers in as an input"
+                f"{nodes.source_of(node) or f'node {node.name}'}: {node.op_type} is random, and no engine can "
+                "reproduce that. Export in eval mode, or pass the random numbers in as an input"
             )

@@ -69,17 +69,16 @@ class Guards:
         pairs = [(n, size) for spec, x in zip(signature.inputs, tensors) for n, size in zip(spec.shape, x.shape)]
         symbolic = [(name, size.node) for name, size in pairs if isinstance(size, torch.SymInt)]
         self.names = {node._expr: str(name) for name, node in symbolic}
+        self.named = {symbol: sympy.Symbol(name, integer=True) for symbol, name in self.names.items()}
         self.env = symbolic[0][1].shape_env if symbolic else None
 
     def conditions(self) -> Iterator[tuple[Any, str | None]]:
         """Each guard over the config's names for the sizes, with its line."""
-        named = {symbol: sympy.Symbol(name, integer=True) for symbol, name in self.names.items()}
-        seen = set()
+        lines: dict[Any, str | None] = {}
         for guard in self.env.guards if self.env else ():
-            if guard.expr.free_symbols <= named.keys() and (condition := guard.expr.xreplace(named)) not in seen:
-                seen.add(condition)
-                if condition.free_symbols:
-                    yield condition, guard.sloc.framework_loc
+            if guard.expr.free_symbols <= self.named.keys():
+                lines.setdefault(guard.expr.xreplace(self.named), guard.sloc.framework_loc)
+        return ((condition, line) for condition, line in lines.items() if condition.free_symbols)
 
     def refuse_frozen(self) -> None:
         for symbol, name in self.names.items():

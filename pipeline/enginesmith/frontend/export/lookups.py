@@ -16,9 +16,8 @@ def rows_indexed(model: ir.Model) -> dict[str, int]:
     for node in nodes.walk(model):
         first, indices = nodes.operand(node, 0), nodes.operand(node, 1)
         if node.op_type == "Gather" and indices in origins:
-            table = (
-                first.producer().inputs[0] if nodes.made_by(first, "DequantizeLinear", "Cast", "Identity") else first
-            )
+            converter = nodes.made_by(first, "DequantizeLinear", "Cast", "Identity")
+            table = first if converter is None else converter.inputs[0]
             if (tensor := ir.convenience.get_const_tensor(table)) is not None:
                 name, count = origins[indices], tensor.shape[nodes.attribute(node, "axis", 0)]
                 rows[name] = min(count, rows.get(name, count))

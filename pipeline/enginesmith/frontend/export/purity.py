@@ -51,9 +51,8 @@ def check(subject: Subject, fresh: Snapshot, inputs: Arrays, others: list[Arrays
     def refuse(later: Callable[[], None], held: list[str]) -> EnginesmithError:
         return EnginesmithError(
             f"{_parting(subject, inputs, start, later)}: the result depends on earlier calls, through the state in "
-            f"{listing(held) or 'a variable outside the model'}. An engine "
-            "keeps nothing between calls. Pass that state "
-            "in as an input and return its new value, or deploy a stateless part with model.method"
+            f"{listing(held) or 'a variable outside the model'}. An engine keeps nothing between calls. Pass that "
+            "state in as an input and return its new value, or deploy a stateless part with model.method"
         )
 
     try:

@@ -9,9 +9,8 @@ from enginesmith.core.errors import EnginesmithError, brief
 from enginesmith.frontend.export import guards, probe
 
 _WAYS_OUT = {
-    "numpy": "a tensor goes to NumPy here, for a call that no graph can hold. "
-    "Write that step with torch operations, or "
-    "deploy the parts before and after it with model.until and model.method",
+    "numpy": "a tensor goes to NumPy here, for a call that no graph can hold. Write that step with torch operations, "
+    "or deploy the parts before and after it with model.until and model.method",
     "python": "a tensor's value becomes a Python value here, and the code after it takes too many forms for one graph. "
     "Write it with torch.where or torch.cond, or deploy the part before it with model.until",
 }

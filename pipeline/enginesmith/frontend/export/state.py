@@ -14,6 +14,7 @@ from enginesmith.core.usercode import is_user_file
 _COPIED_BYTES = 1 << 28  # of tensors' values; larger ones are watched by identity alone
 _CONTAINERS = (dict, list, set, collections.deque)
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
+_NO_MODEL_STATE = ("logging", "torch", "typing")
 
 
 class Snapshot:
@@ -40,19 +41,14 @@ class Snapshot:
             plain = isinstance(value, np.ndarray) or (value.layout == torch.strided and not value.is_meta)
             if self._room and plain and value.nbytes <= min(self._room, 1 << 22):
                 self._room -= value.nbytes
-                self._arrays.append(
-                    (name, value, value.copy() if isinstance(value, np.ndarray) else value.detach().clone())
-                )
+                copy = value.copy() if isinstance(value, np.ndarray) else value.detach().clone()
+                self._arrays.append((name, value, copy))
         elif isinstance(value, _CONTAINERS):
             self._containers.append((name, value, dict(value) if isinstance(value, dict) else list(value)))
             for key, item in list(value.items() if isinstance(value, dict) else enumerate(value))[:2000]:
                 if not str(key).startswith("__") and not (str(key).startswith("_") and "hook" in str(key)):
                     self._visit(name if key in _MODULE_PARTS else f"{name}.{key}", item, depth + 1)
-        elif hasattr(value, "__dict__") and type(value).__module__.partition(".")[0] not in (
-            "logging",
-            "torch",
-            "typing",
-        ):
+        elif hasattr(value, "__dict__") and type(value).__module__.partition(".")[0] not in _NO_MODEL_STATE:
             self._visit(name, vars(value), depth)
 
     def changed(self) -> list[str]:
@@ -60,9 +56,8 @@ class Snapshot:
         for name, live, saved in self._containers:
             if isinstance(live, dict):
                 keys = [key for key in live.keys() | saved.keys() if not _same(live.get(key), saved.get(key))]
-                names += [
-                    f"{name}.{key}" if isinstance(key, str) else name for key in keys if not str(key).startswith("__")
-                ]
+                public = (key for key in keys if not str(key).startswith("__"))
+                names += [f"{name}.{key}" if isinstance(key, str) else name for key in public]
             elif len(live) != len(saved) or not all(map(_same, live, saved)):
                 names.append(name)
         return sorted(set(names))

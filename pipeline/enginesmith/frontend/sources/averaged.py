@@ -68,13 +68,10 @@ def _places(content: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Wei
     if all(isinstance(name, int) and isinstance(value, Mapping) for name, value in content.items()):
         # An optimiser keeps its average in the state of each parameter.
         fields = [name for name, value in next(iter(content.values())).items() if torch.is_tensor(value)]
-        if (
-            len(content) > 1
-            and all("." not in str(name) for name in fields)
-            and any(map(is_averaged, map(str, fields)))
-        ):
+        averages = [name for name in fields if is_averaged(str(name))]
+        if len(content) > 1 and averages and all("." not in str(name) for name in fields):
             states = [content[index] for index in sorted(content)]
-            content = {name: [state.get(name) for state in states] for name in fields if is_averaged(str(name))}
+            content = {name: [state.get(name) for state in states] for name in averages}
     if tensors := {str(name): value for name, value in content.items() if torch.is_tensor(value)}:
         yield ".".join(path), tensors
     for name, value in content.items():

@@ -24,22 +24,16 @@ def load_into(module: torch.nn.Module, path: Path, options: Model) -> list[str]:
     """Gives its warnings."""
     own, content, chosen = module.state_dict(), _read(path, options.trust_checkpoint), options.checkpoint_key
     copies = averaged.copies(content, module)
-    weights = _aligned(_choose(dict(_sets(content)), copies, own, path, chosen), own)
+    weights = dict(_aligned(_choose(dict(_sets(content)), copies, own, path, chosen), own))
     taken = {id(value) for key, value in weights.items() if key in own}
     used = [key for key, copy in copies.items() if copy and all(id(copy[name]) in taken for name in own.keys() & copy)]
     others = {key: copy for key, copy in copies.items() if key not in used}
     warnings = [] if chosen else _passed_over(others, path)
     spare = {id(value) for key, copy in others.items() if averaged.is_averaged(key) for value in copy.values()}
-    weights = {
-        key: value
-        for key, value in weights.items()
-        if key in own
-        or not (
-            id(value) in spare
-            or averaged.is_counter(key, value)
-            or any(fnmatch.fnmatchcase(key, pattern) for pattern in options.checkpoint_ignore)
-        )
-    }
+    for key in weights.keys() - own.keys():
+        ignored = any(fnmatch.fnmatchcase(key, pattern) for pattern in options.checkpoint_ignore)
+        if ignored or id(weights[key]) in spare or averaged.is_counter(key, weights[key]):
+            del weights[key]
     # safetensors keeps one name of tied weights, and old files have no batch counters.
     given = {own[key].data_ptr(): weights[key] for key in own.keys() & weights.keys() if torch.is_tensor(own[key])}
     for key in own.keys() - weights.keys():
@@ -53,12 +47,10 @@ def load_into(module: torch.nn.Module, path: Path, options: Model) -> list[str]:
         trained = {name for name, value in module.named_parameters() if value.requires_grad}
         if lent := [key for key in own if key in rest and key not in weights and key not in trained]:
             weights |= {key: rest[key] for key in lent}
-            warnings.append(
-                f"{path}: '{chosen}' lacks {listing(lent, 3)}, so those of {origin or 'the model'} are used"
-            )
-    shapes = (
-        (key, getattr(weights[key], "shape", ()), getattr(own[key], "shape", ())) for key in own if key in weights
-    )
+            lender = origin or "the model"
+            warnings.append(f"{path}: '{chosen}' lacks {listing(lent, 3)}, so those of {lender} are used")
+    common = [key for key in own if key in weights]
+    shapes = ((key, getattr(weights[key], "shape", ()), getattr(own[key], "shape", ())) for key in common)
     faults = {
         "missing": [key for key in own if key not in weights],
         "unexpected": [key for key in weights if key not in own],
@@ -132,9 +124,8 @@ def _choose(
             return usable[copied[0]]
         if len(several := named or copied) > 1:
             raise ConfigError(f"model.checkpoint_key: '{chosen}' in {path} could be {listing(several)}; choose one")
-        raise ConfigError(
-            f"model.checkpoint_key: {path} has no set '{chosen}'; {suggest(chosen, filter(None, sets | usable))}"
-        )
+        known = filter(None, sets | usable)
+        raise ConfigError(f"model.checkpoint_key: {path} has no set '{chosen}'; {suggest(chosen, known)}")
     if not sets:
         if usable:
             raise ConfigError(f"{path} holds weights only in {listing(usable)}. Choose with model.checkpoint_key")

@@ -55,14 +55,9 @@ def load(name: str, config: Blueprint) -> Source:
     if "input_values" in parameters:
         source.inputs["input_values"] = Input(shape=["batch", "samples"])
         source.dims["samples"] = Dim(min=4000, opt=[16000], max=48000)
-    if (
-        "input_features" in parameters
-        and hasattr(settings, "num_mel_bins")
-        and hasattr(settings, "max_source_positions")
-    ):
-        source.inputs["input_features"] = Input(
-            shape=["batch", settings.num_mel_bins, 2 * settings.max_source_positions]
-        )
+    bins, positions = getattr(settings, "num_mel_bins", None), getattr(settings, "max_source_positions", None)
+    if "input_features" in parameters and bins and positions:
+        source.inputs["input_features"] = Input(shape=["batch", bins, 2 * positions])
     if "decoder_input_ids" in parameters:
         source.inputs["decoder_input_ids"] = _tokens(settings.get_text_config(decoder=True), "decoder_length")
         source.dims["decoder_length"] = Dim(min=1, opt=[8], max=32)
@@ -115,11 +110,8 @@ def _vision(source: Source, name: str, location: dict[str, Any]) -> None:
             source.inputs["pixel_values"] = Input(shape=["batch", getattr(settings, "num_channels", 3), side, side])
         return
     shape = processor(Image.new("RGB", (512, 512)), return_tensors="pt")["pixel_values"].shape[1:]
-    bounds = (
-        normalised_range(processor.image_mean, processor.image_std)
-        if getattr(processor, "do_normalize", False)
-        else None
-    )
+    normalises = getattr(processor, "do_normalize", False)
+    bounds = normalised_range(processor.image_mean, processor.image_std) if normalises else None
     source.inputs["pixel_values"] = Input(shape=["batch", *shape], range=bounds)
 
     def convert(images: list[Any], signature: Signature) -> Arrays:

@@ -54,10 +54,7 @@ def _named(module: Any, examples: Any) -> dict[str, Any]:
 def _input(example: Any, batched: bool) -> dict[str, Any]:
     shape = ["batch", *example.shape[1:]] if batched and example.ndim else list(example.shape)
     spec: dict[str, Any] = {"shape": shape, "dtype": str(example.dtype).removeprefix("torch.")}
-    if (
-        example.numel()
-        and example.dtype != torch.bool
-        and (low := example.min().item()) < (high := example.max().item())
-    ):
+    has_values = example.numel() and example.dtype != torch.bool
+    if has_values and (low := example.min().item()) < (high := example.max().item()):
         spec["range"] = (low, high)  # a flat example, such as zeros, says nothing of the range
     return spec

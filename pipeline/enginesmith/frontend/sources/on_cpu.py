@@ -45,10 +45,7 @@ class OnCpu(TorchFunctionMode):
         def load_on_cpu(file: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
             return load(file, "cpu", *args, **kwargs)
 
-        legacy = {
-            name: getattr(torch, name)
-            for name in ("FloatTensor", "LongTensor", "ByteTensor", "BoolTensor", "IntTensor")
-        }
+        legacy = {f"{kind}Tensor": getattr(torch, f"{kind}Tensor") for kind in ("Float", "Long", "Byte", "Bool", "Int")}
         idle: dict[str, Any] = dict.fromkeys(("set_device", "synchronize", "empty_cache"), lambda *_, **__: None)
         with (
             mock.patch.object(torch, "load", load_on_cpu),

@@ -26,10 +26,8 @@ def liven(subject: Any) -> None:
     except Exception:  # the export stage meets the same error, and explains it
         return
     floats = {name: array for name, array in first.items() if array.dtype.kind == "f"}
-    if not all(
-        largest_error(second[name], array) > 0.02 and 0 < np.abs(array).max(initial=0) < 1e4
-        for name, array in floats.items()
-    ):
+    responds = all(largest_error(second[name], array) > 0.02 for name, array in floats.items())
+    if not responds or not all(0 < np.abs(array).max(initial=0) < 1e4 for array in floats.values()):
         _normalise(subject, generate(subject.signature, point, rng))
 
 

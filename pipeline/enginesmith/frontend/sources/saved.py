@@ -35,10 +35,9 @@ class Program(torch.nn.Module):
         return self  # the mode was fixed when it was exported
 
     def forward(self, **inputs: Any) -> Any:
+        tensors = (inputs[name] for name in self.names)
         with torch.fx.traceback.preserve_node_meta():
-            flat = torch.fx.Interpreter(self.graph).run(
-                *(inputs[name] for name in self.names), enable_io_processing=False
-            )
+            flat = torch.fx.Interpreter(self.graph).run(*tensors, enable_io_processing=False)
         return torch.utils._pytree.tree_unflatten(list(flat), self.spec.out_spec)
 
 

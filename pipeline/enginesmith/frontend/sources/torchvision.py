@@ -11,7 +11,7 @@ from torchvision import models
 from enginesmith.config.schema import Blueprint, Input
 from enginesmith.core.errors import ConfigError, suggest
 from enginesmith.core.records import Signature
-from enginesmith.core.samples import Arrays
+from enginesmith.core.samples import Arrays, corner
 from enginesmith.frontend.sources.base import DEFAULT_BATCH, Preprocessor, Source, from_hub, normalised_range
 
 # By the sub-package that a builder lives in: the shape of each input where the weights' transform does not say.
@@ -51,7 +51,7 @@ def load(name: str, config: Blueprint) -> Source:
         from torchvision.transforms.functional import resize
 
         spec = signature.inputs[0]
-        sides = [side if isinstance(side, int) else signature.dims[side].opt[0] for side in spec.shape[-2:]]
+        sides = list(spec.at(corner(signature.dims, "opt"))[-2:])
         return {spec.name: np.stack([resize(transform(image), sides) for image in images])}
 
     if transform and task not in ("optical_flow", "video"):

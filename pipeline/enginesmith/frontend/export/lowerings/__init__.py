@@ -39,9 +39,8 @@ def apply(program: Any, notes: list[Repair]) -> Any:
 
 
 def _is_complex(node: Any) -> bool:
-    return any(
-        torch.is_tensor(value) and value.is_complex() for value in torch.utils._pytree.tree_leaves(node.meta.get("val"))
-    )
+    values = torch.utils._pytree.tree_leaves(node.meta.get("val"))
+    return any(torch.is_tensor(value) and value.is_complex() for value in values)
 
 
 def _lower(module: Any, program: Any, notes: list[Repair]) -> None:

@@ -19,13 +19,8 @@ _LINEAR = """
     swapaxes t tile transpose tril triu unbind unflatten unsqueeze view view_as _unsafe_view zeros_like empty_like
     new_zeros new_empty zeros empty zero
 """.split()  # noqa: SIM905
-_LINEAR_IN_TWO = {
-    "slice_scatter": (0, 1),
-    "select_scatter": (0, 1),
-    "copy": (0, 1),
-    "index_put": (0, 2),
-    "where": (1, 2),
-}
+_LINEAR_IN_TWO = dict.fromkeys(("slice_scatter", "select_scatter", "copy"), (0, 1))
+_LINEAR_IN_TWO |= {"index_put": (0, 2), "where": (1, 2)}
 _PRODUCTS = {"mul", "matmul", "mm", "bmm", "outer", "dot", "tensordot"}
 
 
@@ -43,14 +38,13 @@ def _is_real(value: Any) -> bool:
 
 
 def product(multiply: Any, a: Any, b: Any) -> Any:
-    if _is_real(a) or _is_real(b):
-        return (
-            pair(b).map(lambda part: multiply(a, part)) if _is_real(a) else pair(a).map(lambda part: multiply(part, b))
-        )
+    if _is_real(a):
+        return pair(b).map(lambda part: multiply(a, part))
+    if _is_real(b):
+        return pair(a).map(lambda part: multiply(part, b))
     a, b = pair(a), pair(b)
-    return Pair(
-        multiply(a.real, b.real) - multiply(a.imag, b.imag), multiply(a.real, b.imag) + multiply(a.imag, b.real)
-    )
+    real = multiply(a.real, b.real) - multiply(a.imag, b.imag)
+    return Pair(real, multiply(a.real, b.imag) + multiply(a.imag, b.real))
 
 
 def _add(a: Any, b: Any, alpha: float = 1) -> Pair:
@@ -92,9 +86,8 @@ def _einsum(equation: str, operands: list[Any], **_: Any) -> Any:
     at = next((index for index, operand in enumerate(operands) if isinstance(operand, Pair)), None)
     if at is None:
         return torch.einsum(equation, *operands)
-    real, imag = (
-        _einsum(equation, [*operands[:at], part, *operands[at + 1 :]]) for part in vars(operands[at]).values()
-    )
+    parts = operands[at].real, operands[at].imag
+    real, imag = (_einsum(equation, [*operands[:at], part, *operands[at + 1 :]]) for part in parts)
     return Pair(real.real - imag.imag, real.imag + imag.real) if isinstance(real, Pair) else Pair(real, imag)
 
 
@@ -151,11 +144,9 @@ def handler(node: Any, line: str | None) -> Any:
             return node.target(*positional, **named)
 
         real, imag = call("real"), call("imag")
-        return (
-            Pair(real, imag)
-            if torch.is_tensor(real)
-            else [Pair(*parts) for parts in zip(*map(tree_leaves, (real, imag)))]
-        )
+        if torch.is_tensor(real):
+            return Pair(real, imag)
+        return [Pair(*parts) for parts in zip(tree_leaves(real), tree_leaves(imag))]
 
     return on_each_part
 

@@ -81,9 +81,8 @@ def stft(
 ) -> Pair:
     """A strided convolution. torch.stft has padded the signal by now."""
     bins = n_fft if onesided is False else n_fft // 2 + 1
-    kernel = torch.cat(_basis(n_fft, bins, win_length, window, x.dtype)[:2])[:, None] * (
-        n_fft**-0.5 if normalized else 1
-    )
+    scale = n_fft**-0.5 if normalized else 1
+    kernel = torch.cat(_basis(n_fft, bins, win_length, window, x.dtype)[:2])[:, None] * scale
     frames = functional.conv1d(x.unsqueeze(-2), kernel, stride=hop_length or n_fft // 4)
     return Pair(frames[..., :bins, :], frames[..., bins:, :])
 

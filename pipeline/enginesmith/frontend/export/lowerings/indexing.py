@@ -12,9 +12,8 @@ def scatter_reduce(x: Any, dim: int, index: Any, source: Any, reduce: str, inclu
     if include_self and reduce != "mean":
         return NotImplemented
     source = _cropped(source, index)
-    counts = torch.zeros_like(x, dtype=torch.float32).scatter_add(
-        dim, index, torch.ones_like(index, dtype=torch.float32)
-    )
+    zeros = torch.zeros_like(x, dtype=torch.float32)
+    counts = zeros.scatter_add(dim, index, torch.ones_like(index, dtype=torch.float32))
     start = x
     if not include_self:
         # Any of a cell's own updates is a neutral start for its maximum or minimum.
@@ -58,11 +57,9 @@ def index_put(x: Any, indices: list[Any], values: Any, accumulate: bool = False)
             operands = [x, positions, values.to(x.dtype).expand(count, *x.shape[mask.ndim :])]
             reduction = {"reduction": "add" if accumulate else "none"}
             return torch.onnx.ops.symbolic("ScatterND", operands, reduction, dtype=x.dtype, shape=x.shape)
-    return (
-        NotImplemented
-        if values.dtype == x.dtype
-        else torch.ops.aten.index_put(x, indices, values.to(x.dtype), accumulate)
-    )
+    if values.dtype == x.dtype:
+        return NotImplemented
+    return torch.ops.aten.index_put(x, indices, values.to(x.dtype), accumulate)
 
 
 def masked_scatter(x: Any, mask: Any, source: Any) -> Any:
@@ -106,13 +103,7 @@ def _shift_right(x: Any, by: Any) -> Any:
     return x // _power_of_two(by)
 
 
-TABLE = {
-    "scatter_reduce": scatter_reduce,
-    "index_reduce": index_reduce,
-    "index_put": index_put,
-    "masked_scatter": masked_scatter,
-    "diagonal": diagonal,
-    "histc": histc,
-    **dict.fromkeys(("__lshift__", "bitwise_left_shift"), _shift_left),
-    **dict.fromkeys(("__rshift__", "bitwise_right_shift"), _shift_right),
-}
+_BY_THEIR_NAMES = (scatter_reduce, index_reduce, index_put, masked_scatter, diagonal, histc)
+TABLE: dict[str, Any] = {function.__name__: function for function in _BY_THEIR_NAMES}
+TABLE |= dict.fromkeys(("__lshift__", "bitwise_left_shift"), _shift_left)
+TABLE |= dict.fromkeys(("__rshift__", "bitwise_right_shift"), _shift_right)

@@ -60,10 +60,4 @@ def bucketize(values: Any, boundaries: Any, out_int32: bool = False, right: bool
     return searchsorted(boundaries, values, out_int32, right)
 
 
-TABLE = {
-    "kthvalue": kthvalue,
-    "median": median,
-    "quantile": quantile,
-    "searchsorted": searchsorted,
-    "bucketize": bucketize,
-}
+TABLE = {one.__name__: one for one in (kthvalue, median, quantile, searchsorted, bucketize)}

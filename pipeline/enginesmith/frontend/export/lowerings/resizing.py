@@ -117,8 +117,6 @@ _SMOOTH = {
     "_upsample_bicubic2d_aa": (_cubic, True),
 }
 TABLE = {name: _as_interpolate_calls(functools.partial(smooth, *kind), 4) for name, kind in _SMOOTH.items()}
+_nearest_exact = functools.partial(nearest, centred=True)
 TABLE |= {f"upsample_nearest{rank}d": _as_interpolate_calls(nearest, 3) for rank in (1, 2, 3)}
-TABLE |= {
-    f"_upsample_nearest_exact{rank}d": _as_interpolate_calls(functools.partial(nearest, centred=True), 3)
-    for rank in (1, 2, 3)
-}
+TABLE |= {f"_upsample_nearest_exact{rank}d": _as_interpolate_calls(_nearest_exact, 3) for rank in (1, 2, 3)}

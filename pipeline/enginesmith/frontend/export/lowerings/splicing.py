@@ -38,15 +38,12 @@ def same(a: Any, b: Any) -> bool:
 def splice(node: Any, function: Any, parts: dict[Any, Any]) -> Any:
     """Insert `function(*node.args)` before the node, and give the nodes that hold its result."""
     arguments = pytree.tree_map_only(torch.fx.Node, lambda one: parts.get(one, one), (node.args, dict(node.kwargs)))
-    leaves, structure = pytree.tree_flatten(arguments)
-    sources = list(dict.fromkeys(leaf for leaf in leaves if isinstance(leaf, torch.fx.Node)))
+    sources = list(dict.fromkeys(leaf for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, torch.fx.Node)))
     layout = []
 
     def flat(*values: Any) -> list[Any]:
         known = dict(zip(sources, values))
-        args, kwargs = pytree.tree_unflatten(
-            [known[x] if isinstance(x, torch.fx.Node) else x for x in leaves], structure
-        )
+        args, kwargs = pytree.tree_map_only(torch.fx.Node, known.__getitem__, arguments)
         results, shape = pytree.tree_flatten(function(*args, **kwargs))
         layout.append(None if results and results[0] is NotImplemented else shape)
         return results if layout[-1] else []

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from enginesmith.core import usercode
 from enginesmith.core.errors import EnginesmithError
+from enginesmith.frontend.export.probe import TO_PYTHON
 from enginesmith.frontend.export.repairs.session import Session
 from enginesmith.frontend.sources.subject import Stop
 
@@ -75,9 +76,8 @@ def _is_deliberate(error: Exception) -> bool:
 
 def _merge(condition: Any, if_true: Any, if_false: Any, line: str | None) -> Any:
     if isinstance(if_true, Exception) or isinstance(if_false, Exception):
-        return (
-            if_false if isinstance(if_true, Exception) else if_true
-        )  # a check of the inputs, which an engine leaves out
+        # A check of the inputs, which an engine leaves out.
+        return if_false if isinstance(if_true, Exception) else if_true
     if dataclasses.is_dataclass(if_true) and not isinstance(if_true, dict | type):
         return dataclasses.replace(if_true, **_merge(condition, vars(if_true), vars(if_false), line))
     (trues, structure), (falses, other) = tree_flatten(if_true), tree_flatten(if_false)
@@ -166,11 +166,7 @@ def repair(session: Session) -> None:
         tensors = [arg if torch.is_tensor(arg) else torch.full((), arg) for arg in args]
         return functools.reduce(torch.maximum if function is max else torch.minimum, tensors)
 
-    tensor = torch.Tensor
-    session.on_torch(
-        [tensor.__bool__, tensor.item, tensor.tolist, tensor.__int__, tensor.__float__, tensor.__index__], read
-    )
-    session.on_torch([tensor.equal, torch.equal, tensor.allclose, torch.allclose, tensor.is_nonzero], read)
+    session.on_torch([*(getattr(torch.Tensor, name) for name in TO_PYTHON), torch.equal, torch.allclose], read)
     session.patch(torch.SymBool, "__bool__", symbolic_truth)
     session.on_call([range], counted)
     session.on_call([max, min], extreme)

@@ -13,9 +13,6 @@ from enginesmith.frontend.export.state import Snapshot
 
 
 def repair(session: Session) -> None:
-    def by_expression(size: Any) -> int:
-        return hash(str(size.node.expr))  # unlike any number's, so an entry for one fixed size is never found
-
     def uncached(function: Any, *args: Any, **kwargs: Any) -> Any:
         session.note("cache", f"{function.__name__} was computed, not looked up")
         return function.__wrapped__(*args, **kwargs)
@@ -46,7 +43,7 @@ def repair(session: Session) -> None:
 
     def hashed(size: Any) -> int:
         lines.setdefault("", usercode.current_line())
-        return by_expression(size)
+        return hash(str(size.node.expr))  # unlike any number's, so an entry for one fixed size is never found
 
     session.patch(torch.SymInt, "__hash__", hashed)
     session.patch(torch.nn.Module, "__setattr__", noting(torch.nn.Module.__setattr__))

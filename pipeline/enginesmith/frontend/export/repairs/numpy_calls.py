@@ -20,9 +20,8 @@ def _pad(array: Any, pad_width: Any, mode: str = "constant", constant_values: fl
         if not before and not after:
             continue
         if mode == "constant":
-            tensor = torch.nn.functional.pad(
-                tensor, [0, 0] * (tensor.ndim - 1 - axis) + [before, after], value=constant_values
-            )
+            trailing = [0, 0] * (tensor.ndim - 1 - axis)
+            tensor = torch.nn.functional.pad(tensor, [*trailing, before, after], value=constant_values)
             continue
         size = tensor.shape[axis]
         at = torch.arange(-before, size + after)

@@ -10,13 +10,8 @@ from torch.nn.utils import rnn
 
 from enginesmith.frontend.export.repairs.session import Session
 
-# The ONNX operator, and where each of its gates sits among PyTorch's.
-_KINDS = {
-    "LSTM": ("LSTM", (0, 3, 1, 2)),
-    "GRU": ("GRU", (1, 0, 2)),
-    "RNN_TANH": ("RNN", (0,)),
-    "RNN_RELU": ("RNN", (0,)),
-}
+# For each ONNX operator, where its gates sit among PyTorch's.
+_GATES = {"LSTM": (0, 3, 1, 2), "GRU": (1, 0, 2), "RNN": (0,)}
 
 
 @dataclass
@@ -62,7 +57,7 @@ def repair(session: Session) -> None:
 
 
 def _layers(module: Any, steps: Any, given: Any, lengths: Any) -> tuple[Any, Any]:
-    op, order = _KINDS[module.mode]
+    op = module.mode.partition("_")[0]
     suffixes, hidden = ["", "_reverse"][: 1 + module.bidirectional], module.hidden_size
     ways, (length, batch, _) = len(suffixes), steps.shape
     initial = [None] * (2 if op == "LSTM" else 1) if given is None else list(given) if op == "LSTM" else [given]
@@ -74,9 +69,8 @@ def _layers(module: Any, steps: Any, given: Any, lengths: Any) -> tuple[Any, Any
 
     def gates(name: str) -> Any:
         each = (getattr(module, f"{name}{suffix}") for suffix in suffixes)
-        return torch.cat([w[gate * hidden : (gate + 1) * hidden] for w in each for gate in order]).unflatten(
-            0, (ways, -1)
-        )
+        blocks = [weights[gate * hidden : (gate + 1) * hidden] for weights in each for gate in _GATES[op]]
+        return torch.cat(blocks).unflatten(0, (ways, -1))
 
     finals = []
     for layer in range(module.num_layers):

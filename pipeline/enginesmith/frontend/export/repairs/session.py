@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 from unittest import mock
@@ -39,9 +40,7 @@ class Session:
 
     def on_torch(self, functions: Iterable[Any], handler: Handler) -> None:
         """Handle torch functions and tensor methods, whoever calls them."""
-        for function in functions:
-            earlier = self._torch.get(function)
-            self._torch[function] = handler if earlier is None else _stacked(handler, earlier)
+        self._torch |= dict.fromkeys(functions, handler)
 
     def on_call(self, functions: Sequence[Any] | Callable[[Any], bool], handler: Handler) -> None:
         """Handle anything that the user's own code calls, builtins included, under whatever name."""
@@ -63,23 +62,15 @@ class Session:
             if self._calls:
                 self.cleanup.enter_context(call_sites.redirected(self.seen.files, self._callee))
             for handler in self._around:
-                function = _bound(handler, function)
+                function = functools.partial(handler, function)
             with _Interceptor(self._torch):
                 return function(*tensors)
 
     def _callee(self, function: Any) -> Any:
         for test, handler in self._calls:
             if test(function):
-                return _bound(handler, function)
+                return functools.partial(handler, function)
         return function
-
-
-def _bound(handler: Handler, function: Any) -> Callable[..., Any]:
-    return lambda *args, **kwargs: handler(function, *args, **kwargs)
-
-
-def _stacked(outer: Handler, inner: Handler) -> Handler:
-    return lambda function, *args, **kwargs: outer(_bound(inner, function), *args, **kwargs)
 
 
 class _Interceptor(TorchFunctionMode):
