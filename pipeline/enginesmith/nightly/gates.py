@@ -47,10 +47,8 @@ def race(place: Place, folders: Iterable[Path], name: str, seconds: float) -> An
     for folder in folders:
         report = read_report(folder)
         record = next(target for target in report.targets if target.name == name)
-        engine, saved = (
-            stored_files(folder, record.files, record.artifact),
-            samples_in(folder / "bundle").under("samples"),
-        )
+        engine = stored_files(folder, record.files, record.artifact)
+        saved = samples_in(folder / "bundle").under("samples")
         field.append((engine, settings_of(record).setup, report.signature.narrowed(record.dims), saved))
     return place.do(Race(tuple(field), seconds), f"{name}: race").result
 
@@ -62,11 +60,9 @@ def judge(
     for old in earlier:
         if regression := _figures(gates, target, old, tonight):
             return _explained(regression, old, tonight)
-    rivals = list({old.engine: old for old in reversed(earlier)}.values())[::-1]
+    raced = earlier if _can_race(target, tonight, earlier) else []
+    rivals = list({old.engine: old for old in reversed(raced)}.values())[::-1]
     field = [out, *(store / "engines" / str(old.engine) for old in rivals)]
-    runtime = f"{target.backend} version"
-    if not _can_race(target, tonight, earlier):
-        field, rivals = field[:1], []
     for attempt in range(RACES):
         try:
             times = race(place, field, target.name, gates.race_seconds * (attempt + 1))
@@ -81,26 +77,24 @@ def judge(
             if least > 1 + gates.max_slowdown
         ]
         # An upgraded runtime runs the old engine too, and may slow both alike.
-        for old in (
-            old for old in earlier if old.relative_latency and old.makings.get(runtime) != tonight.makings.get(runtime)
-        ):
-            if surely / (before := old.relative_latency or 1) > 1 + gates.max_slowdown + _YARDSTICK_SLACK:
-                complaints.append(
-                    _explained(
-                        f"it is {tonight.relative_latency / before - 1:.0%} slower by the yardstick", old, tonight
-                    )
-                )
+        for old in _on_another_release(target, tonight, earlier):
+            if (before := old.relative_latency) and surely / before > 1 + gates.max_slowdown + _YARDSTICK_SLACK:
+                regression = f"it is {tonight.relative_latency / before - 1:.0%} slower by the yardstick"
+                complaints.append(_explained(regression, old, tonight))
         if not complaints:
             return None
     return complaints[0]
 
 
+def _on_another_release(target: TargetReport, tonight: Result, earlier: list[Result]) -> list[Result]:
+    runtime = f"{target.backend} version"
+    return [old for old in earlier if old.makings.get(runtime) != tonight.makings.get(runtime)]
+
+
 def _can_race(target: TargetReport, tonight: Result, earlier: list[Result]) -> bool:
     """A plan of another TensorRT release does not load, so then only the yardstick can tell."""
-    runtime = f"{target.backend} version"
-    return "version" not in backends.named(target.backend).tied_to(settings_of(target).options) or all(
-        old.makings.get(runtime) == tonight.makings.get(runtime) for old in earlier
-    )
+    ties = backends.named(target.backend).tied_to(settings_of(target).options)
+    return "version" not in ties or not _on_another_release(target, tonight, earlier)
 
 
 def not_applied(target: TargetReport, tonight: Result, earlier: list[Result]) -> list[str]:
@@ -117,14 +111,10 @@ def not_applied(target: TargetReport, tonight: Result, earlier: list[Result]) ->
 
 def _figures(gates: Gates, target: TargetReport, old: Result, new: Result) -> str | None:
     if old.size_bytes and new.size_bytes and new.size_bytes > old.size_bytes * (1 + gates.max_size_growth) + 4096:
-        return (
-            f"it is {new.size_bytes / old.size_bytes - 1:.0%} larger, over max_size_growth {gates.max_size_growth:.0%}"
-        )
-    if (
-        old.accuracy is not None
-        and new.accuracy is not None
-        and old.accuracy - new.accuracy > gates.max_accuracy_drop + 1e-9
-    ):
+        growth = new.size_bytes / old.size_bytes - 1
+        return f"it is {growth:.0%} larger, over max_size_growth {gates.max_size_growth:.0%}"
+    drop = 0 if old.accuracy is None or new.accuracy is None else old.accuracy - new.accuracy
+    if drop > gates.max_accuracy_drop + 1e-9:
         return f"its {target.accuracy.metric} fell from {old.accuracy:.4g} to {new.accuracy:.4g}"
     slight = max((output.limit or 0 for output in target.parity.outputs.values()), default=0) / 10
     if old.error is not None and new.error is not None and new.error > max(old.error * gates.max_error_growth, slight):

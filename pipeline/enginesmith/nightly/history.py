@@ -74,11 +74,8 @@ class History:
         """A new night, or the last one if it was cut short on the same plan and commit within half a day."""
         now = datetime.datetime.now(datetime.UTC)
         last = self._db.execute("SELECT id, started, finished, plan, revision FROM nights ORDER BY id DESC").fetchone()
-        if (
-            last
-            and last[2:] == (None, plan, revision)
-            and now - datetime.datetime.fromisoformat(last[1]) < datetime.timedelta(hours=12)
-        ):
+        unfinished = last and last[2:] == (None, plan, revision)
+        if unfinished and now - datetime.datetime.fromisoformat(last[1]) < datetime.timedelta(hours=12):
             return int(last[0])
         with self._db:
             row = (now.isoformat(timespec="seconds"), plan, revision)
@@ -96,25 +93,18 @@ class History:
     def dates(self) -> dict[int, str]:
         return dict(self._db.execute("SELECT id, started FROM nights"))
 
+    def _where(self, clause: str, *values: Any) -> list[Result]:
+        rows = self._db.execute(f"SELECT record FROM results WHERE {clause}", values)
+        return [Result.model_validate(json.loads(text)) for (text,) in rows]
+
     def results(self, night: int | None = None, config: str | None = None) -> list[Result]:
-        query = (
-            "SELECT record FROM results WHERE night = ifnull(?, night) AND config = ifnull(?, config) ORDER BY rowid"
-        )
-        return [Result.model_validate(json.loads(text)) for (text,) in self._db.execute(query, (night, config))]
+        return self._where("night = ifnull(?, night) AND config = ifnull(?, config) ORDER BY rowid", night, config)
 
     def promoted(self, config: str, target: str, hardware: str) -> tuple[Result | None, Result | None]:
         """The latest promoted result on this hardware, and the baseline."""
-        query = (
-            "SELECT record FROM results WHERE (config, target, hardware, "
-            "outcome) = (?, ?, ?, 'promoted') ORDER BY night DESC"
-        )
-        latest = None
-        for (text,) in self._db.execute(query, (config, target, hardware)):
-            result = Result.model_validate_json(text)
-            latest = latest or result
-            if result.baseline:
-                return latest, result
-        return latest, None
+        clause = "(config, target, hardware, outcome) = (?, ?, ?, 'promoted') ORDER BY night DESC"
+        found = self._where(clause, config, target, hardware)
+        return next(iter(found), None), next((result for result in found if result.baseline), None)
 
 
 def differences(old: Result, new: Result) -> list[str]:

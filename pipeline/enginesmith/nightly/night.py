@@ -52,11 +52,8 @@ class Night:
             run.deadline, run.proves_anew = time.monotonic() + self.plan.job_timeout, True
             work = execute(run, config, config.targets, functools.partial(self._place, run, config))
             report = work.report
-            results = [
-                self._recorded(report, target, work.bundles.get(target.name))
-                for target in report.targets
-                if report.inputs
-            ]
+            targets = report.targets if report.inputs else []
+            results = [self._recorded(report, target, work.bundles.get(target.name)) for target in targets]
             for target, result in zip(report.targets, results):
                 report.warnings += [f"{target.name}: {note}" for note in self._not_applied(target, result)]
             for warning in report.warnings:
@@ -105,10 +102,8 @@ class Night:
 
     def _recorded(self, report: Report, target: TargetReport, bundle: Bundle | None) -> Result:
         host = target.node or report.host
-        cpu, outcome = (
-            host["cpu"],
-            {"verified": "promoted", "built": "awaiting a GPU"}.get(target.status, target.status),
-        )
+        cpu = host["cpu"]
+        outcome = {"verified": "promoted", "built": "awaiting a GPU"}.get(target.status, target.status)
         makings = {f"{name} version": version for name, version in (report.host["versions"] | host["versions"]).items()}
         makings |= {f"{target.backend} version": target.version, "commit": self.revision, "model": report.model_hash}
         makings |= {"options": target.options, "precision": target.precision}
@@ -152,19 +147,16 @@ def run_night(
         history = stack.enter_context(contextlib.closing(History(plan.store, create=True)))
         cluster = stack.enter_context(connected(plan.ray)) if plan.ray else None
         number = history.begin(storage.value_hash([plan, accept, *map(storage.file_hash, plan.configs)]), revision)
-        night = Night(
-            plan, history, number, revision, pool or stack.enter_context(Pool()), progress, force, accept, cluster
-        )
+        pool = pool or stack.enter_context(Pool())
+        night = Night(plan, history, number, revision, pool, progress, force, accept, cluster)
         owners: dict[str, Path] = {}
         for file in plan.configs:
             name = file.stem
             try:
                 config = read_config(file)
-                if owners.setdefault(config.name, file) != file:
+                if (owner := owners.setdefault(config.name, file)) != file:
                     name = str(file)
-                    raise EnginesmithError(
-                        f"{owners[config.name]} is also called '{config.name}'; give each its own `name`"
-                    )
+                    raise EnginesmithError(f"{owner} is also called '{config.name}'; give each its own `name`")
                 name = config.name
                 results = history.results(number, name) or night.job(config)
             except EnginesmithError as error:

@@ -22,9 +22,8 @@ from enginesmith.runtime.engine import check_files
 
 def engine_hash(report: Report, target: TargetReport) -> str:
     """Of the bytes, and of all that decides how they run and what they accept."""
-    settings = target.model_dump(
-        include={"name", "backend", "precision", "device", "gpu", "dims", "options", "hardware", "files"}
-    )
+    fields = {"name", "backend", "precision", "device", "gpu", "dims", "options", "hardware", "files"}
+    settings = target.model_dump(include=fields)
     return storage.value_hash([report.name, report.signature, settings, target.tuning and target.tuning.options])[:24]
 
 
@@ -67,8 +66,7 @@ def prune(store: Path, results: Iterable[Result], first_kept: int) -> None:
         if result.night >= first_kept:
             needed[key, result.night] = result.engine
     old = [path for path in store.glob("nights/*") if path.name.isdecimal() and int(path.name) < first_kept]
-    unused = [
-        path for path in store.glob("engines/*") if path.name not in needed.values() and (path / "report.json").exists()
-    ]
+    engines = (report.parent for report in store.glob("engines/*/report.json"))
+    unused = [path for path in engines if path.name not in needed.values()]
     for path in old + unused:
         shutil.rmtree(path, ignore_errors=True)

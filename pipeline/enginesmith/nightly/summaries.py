@@ -30,13 +30,11 @@ def junit(results: list[Result]) -> bytes:
     kinds = [{"promoted": None, "failed": "failure"}.get(result.outcome, "skipped") for result in results]
     counts = {"tests": len(kinds), "failures": kinds.count("failure"), "skipped": kinds.count("skipped"), "errors": 0}
     root = ElementTree.Element("testsuites")
-    suite = ElementTree.SubElement(
-        root, "testsuite", {"name": "enginesmith"} | {key: str(n) for key, n in counts.items()}
-    )
+    suite = ElementTree.SubElement(root, "testsuite", name="enginesmith")
+    suite.attrib |= {key: str(count) for key, count in counts.items()}
     for result, kind in zip(results, kinds):
-        case = ElementTree.SubElement(
-            suite, "testcase", classname=legal(result.config), name=legal(result.target or "export")
-        )
+        names = {"classname": legal(result.config), "name": legal(result.target or "export")}
+        case = ElementTree.SubElement(suite, "testcase", names)
         if kind:
             ElementTree.SubElement(case, kind, message=legal(result.reason or result.outcome))
     return bytes(ElementTree.tostring(root, encoding="utf-8", xml_declaration=True))
@@ -47,41 +45,29 @@ def markdown(results: list[Result]) -> str:
         return re.sub(r"([\\`*_\[\]<>|!&~@#$])", r"\\\1", " ".join((value or "").split()))
 
     failed = [result for result in results if result.outcome == "failed"]
-    lines = [
-        f"## Night {results[0].night}: {f'{len(failed)} failed' if failed else 'passed'}"
-        if results
-        else "## Nothing ran",
-        "",
-    ]
+    outcome = f"{len(failed)} failed" if failed else "passed"
+    lines = [f"## Night {results[0].night}: {outcome}" if results else "## Nothing ran", ""]
     lines += [f"- **{text(f'{result.config} {result.target}')}**: {text(result.reason)}" for result in failed]
-    table = [
-        COLUMNS[1:],
-        ["---"] * (len(COLUMNS) - 1),
-        *([text(cell) for cell in cells(result)[1:]] for result in results),
-    ]
+    table = [COLUMNS[1:], ["---"] * (len(COLUMNS) - 1)]
+    table += [[text(cell) for cell in cells(result)[1:]] for result in results]
     return "\n".join([*lines, "", *(f"| {' | '.join(row)} |" for row in table), ""])
 
 
+def _trend(targets: dict[str, list[Result]], figure: str) -> dict[str, list[tuple[float, float]]]:
+    return {
+        name: [(result.night, value) for result in series if (value := getattr(result, figure)) is not None]
+        for name, series in targets.items()
+    }
+
+
 def trends(results: list[Result], night: int) -> str:
-    groups: dict[tuple[str, str], dict[str, list[Result]]] = collections.defaultdict(
-        lambda: collections.defaultdict(list)
-    )
+    groups: dict[tuple[str, str], dict[str, list[Result]]] = collections.defaultdict(dict)
     for result in (result for result in results if result.night > night - TREND_NIGHTS and result.size_bytes):
-        groups[result.config, result.hardware][result.target].append(result)
+        groups[result.config, result.hardware].setdefault(result.target, []).append(result)
     figures = {"latency_ms": "median latency (ms)", "error": "error against PyTorch", "accuracy": "accuracy"}
     sections = []
     for (config, hardware), targets in groups.items():
-        charts = (
-            plots.chart(
-                {
-                    name: [(r.night, getattr(r, key)) for r in series if getattr(r, key) is not None]
-                    for name, series in targets.items()
-                },
-                "night",
-                label,
-            )
-            for key, label in figures.items()
-        )
+        charts = (plots.chart(_trend(targets, figure), "night", label) for figure, label in figures.items())
         sections.append((config, hardware, list(filter(None, charts))))
     last = [(result, cells(result)) for result in results if result.night == night]
     return page.fill("trends.html", night=night, columns=COLUMNS, last=last, sections=sections)
