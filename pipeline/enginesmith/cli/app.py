@@ -93,9 +93,8 @@ def check(
     """List each backend's operator gaps, and build nothing."""
     from enginesmith.cli import check
 
-    raise typer.Exit(
-        check.run(config_path(model), backend or [], overrides or [], as_json, strict, trials, is_verbose())
-    )
+    status = check.run(config_path(model), backend or [], overrides or [], as_json, strict, trials, is_verbose())
+    raise typer.Exit(status)
 
 
 @app.command()

@@ -19,9 +19,8 @@ def options_for(path: Path, given: dict[str, Any]) -> Benchmark:
     """The deploy's own, with the command line's on top."""
     stored = path / "bundle/bundle.json"
     settings = output.StoredBundle.read(stored).config.get("benchmark") if stored.exists() else None
-    return Document("bench", Path.cwd(), (settings or {}) | {k: v for k, v in given.items() if v is not None}).validate(
-        Benchmark
-    )
+    changes = {key: value for key, value in given.items() if value is not None}
+    return Document("bench", Path.cwd(), (settings or {}) | changes).validate(Benchmark)
 
 
 def every_host(folder: Path) -> dict[str, Report]:
@@ -30,9 +29,8 @@ def every_host(folder: Path) -> dict[str, Report]:
 
 
 def show(reports: dict[str, Report], csv: Path | None) -> None:
-    rows = sorted(
-        (row for name, report in reports.items() for row in tables.timing_rows(name, report)), key=lambda row: row[1]
-    )
+    rows = [row for name, report in reports.items() for row in tables.timing_rows(name, report)]
+    rows.sort(key=lambda row: row[1])
     console.table(tables.TIMING_COLUMNS, (["" if cell is None else str(cell) for cell in row] for row in rows))
     if csv:
         tables.write_csv(csv, tables.TIMING_COLUMNS, rows)
@@ -43,9 +41,8 @@ def of_file(
 ) -> None:
     with started(console.LiveProgress(), path.name) as run:
         report = bench.bench_file(run, path, options, shapes, backend, device)
-    console.say(
-        f"not verified: there is no reference. Inputs: {', '.join(f'{s.name} {s.shape}' for s in report.inputs)}"
-    )
+    inputs = ", ".join(f"{spec.name} {spec.shape}" for spec in report.inputs)
+    console.say(f"not verified: there is no reference. Inputs: {inputs}")
     show({"this host": report}, csv)
 
 

@@ -24,8 +24,6 @@ def run(prune: bool, days: float | None, max_size: str | None) -> None:
             removed = cache.prune(DEFAULT_DAYS if days is None and limit is None else days, limit)
             console.say(f"removed {len(removed)} entries, {size(sum(index.size for index in removed))}")
         entries = [(datetime.datetime.fromtimestamp(path.stat().st_mtime), index) for path, index in cache.entries()]
-        console.table(
-            ("last used", "size", "stage"),
-            ([f"{when:%F %R}", size(index.size), index.label] for when, index in entries),
-        )
+        rows = ([f"{when:%F %R}", size(index.size), index.label] for when, index in entries)
+        console.table(("last used", "size", "stage"), rows)
         console.say(f"{len(entries)} entries, {size(sum(index.size for _, index in entries))}, in {cache.root}")

@@ -60,10 +60,6 @@ def run(
         for name in dict.fromkeys(target.backend for target, _ in subjects):
             if not any(finding.backend == name for finding in findings):
                 console.say(f"{name}: no gaps", "green")
-    blocked = any(
-        f.resolution == "unresolved"
-        for (target, _), group in zip(subjects, results)
-        for f in group
-        if not target.optional
-    )
+    required = (group for (target, _), group in zip(subjects, results) if not target.optional)
+    blocked = any(finding.resolution == "unresolved" for group in required for finding in group)
     return int(blocked or (strict and bool(findings)))

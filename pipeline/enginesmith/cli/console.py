@@ -19,14 +19,7 @@ from enginesmith.core.records import Finding, Report
 from enginesmith.jobs.run import Progress
 from enginesmith.report import rows, secrets
 
-_COLOURS = {
-    "verified": "green",
-    "built": "cyan",
-    "skipped": "yellow",
-    "failed": "red",
-    "unresolved": "red",
-    "passed": "green",
-}
+_COLOURS = {"verified": "green", "built": "cyan", "skipped": "yellow", "failed": "red", "unresolved": "red"}
 
 
 def _console(stderr: bool = False) -> Console:
@@ -83,10 +76,8 @@ class LiveProgress(Progress):
 def show_findings(findings: Sequence[Finding]) -> None:
     for finding, count in rows.grouped(findings):
         outcome = f"{finding.resolution} by {finding.rewrite}" if finding.rewrite else finding.resolution
-        say(
-            f"{finding.backend}: {f'{count} x ' if count > 1 else ''}{finding} [{outcome}]",
-            _COLOURS.get(finding.resolution),
-        )
+        times = f"{count} x " if count > 1 else ""
+        say(f"{finding.backend}: {times}{finding} [{outcome}]", _COLOURS.get(finding.resolution))
 
 
 def show_report(report: Report, folder: Path, out: Path | None = None) -> None:

@@ -17,9 +17,8 @@ def run() -> None:
             answers = ["yes" if can else "no" for can in (able.build, able.run)]
             rows.append([backend, device, able.version or "", *answers, able.reason or able.hardware or ""])
     console.table(("backend", "device", "version", "builds", "runs", "why not, or on what"), rows)
-    console.say(
-        f"\nCPU: {cpu['name']}, {cpu['cores']} cores, {' '.join(cpu['features']) or 'no wide vector instructions'}"
-    )
+    features = " ".join(cpu["features"]) or "no wide vector instructions"
+    console.say(f"\nCPU: {cpu['name']}, {cpu['cores']} cores, {features}")
     if not host.has_int8_instructions():
         console.say("It has no VNNI, so INT8 gains little speed here.")
     if "avx512_bf16" in cpu["features"]:

@@ -34,13 +34,10 @@ def run(folder: Path, name: str | None, most: int) -> int:
         found = work.do(Explain(folder.absolute(), records[name], bundle), f"{name}: explain").result
     if miss := found.first_miss:
         place = location(miss.module, miss.source)
-        console.say(
-            f"{name} first leaves the exported graph by {miss.value:.3g} at {miss.op}{place} ({found.ran_on})", "red"
-        )
+        outcome = f"first leaves the exported graph by {miss.value:.3g} at {miss.op}{place}"
     else:
-        console.say(
-            f"{name} stays with the exported graph in all {found.compared} tensors compared ({found.ran_on})", "green"
-        )
+        outcome = f"stays with the exported graph in all {found.compared} tensors compared"
+    console.say(f"{name} {outcome} ({found.ran_on})", "red" if miss else "green")
     if total := sum(layer.value for layer in found.times):
         rows = (
             [f"{one.value:.3f}", f"{one.value / total:.0%}", one.op, one.module or "", short_source(one.source)]

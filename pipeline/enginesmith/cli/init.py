@@ -18,19 +18,8 @@ from enginesmith.frontend.description import Description
 from enginesmith.jobs.run import started
 from enginesmith.stages.model import Describe
 
-_SHOWN = (
-    "input_size",
-    "size",
-    "crop_size",
-    "resize_size",
-    "interpolation",
-    "crop_pct",
-    "mean",
-    "std",
-    "image_mean",
-    "image_std",
-    "tokenizer",
-)
+_RESIZING = ("input_size", "size", "crop_size", "resize_size", "interpolation", "crop_pct")
+_SHOWN = (*_RESIZING, "mean", "std", "image_mean", "image_std", "tokenizer")
 
 
 def _flow(value: Any) -> str:
@@ -47,10 +36,8 @@ def render(source: str, found: Description) -> tuple[str, list[str]]:
     if found.needs_args:
         lines += [*_comment(found.needs_args, "  "), "  args: {}   # FILL IN: the factory's arguments"]
         to_fill.append("model.args")
-    lines += [
-        "  # checkpoint: weights.pth",
-        "inputs:" + ("   # guessed from the first layer: check the sizes" if found.guessed else ""),
-    ]
+    lines.append("  # checkpoint: weights.pth")
+    lines.append("inputs:" + ("   # guessed from the first layer: check the sizes" if found.guessed else ""))
     lines += [f"  {_flow(name)}: {_flow(spec)}" for name, spec in found.inputs.items()]
     for name in found.unknown_inputs:
         lines.append(f"  {_flow(name)}: {{shape: [batch, FILL-IN], dtype: float32}}   # such as [batch, 3, 224, 224]")
@@ -59,9 +46,7 @@ def render(source: str, found: Description) -> tuple[str, list[str]]:
     lines += ["dims:   # the sizes that engines accept"] if dims else []
     lines += [f"  {name}: {_flow(dim) if dim else '{min: 1, max: FILL-IN}'}" for name, dim in dims.items()]
     to_fill += [f"dims.{name}.max" for name, dim in dims.items() if not dim]
-    samples = (
-        "texts: sentences.txt" if found.takes == "texts" else "images: photos/" if found.takes else "npz: samples.npz"
-    )
+    samples = {"texts": "texts: sentences.txt", None: "npz: samples.npz"}.get(found.takes, "images: photos/")
     lines += ["# data:   # INT8 needs samples", f"#   calibration: {{{samples}}}"]
     if shown := {key: found.preprocess[key] for key in _SHOWN if key in found.preprocess}:
         lines += _comment(f"They are preprocessed in the model's own way: {_flow(shown)}")
@@ -80,11 +65,8 @@ def run(source: str, out: Path | None, verbose: bool) -> None:
     config = Document("SOURCE", Path.cwd(), {"model": {"source": source}}).validate(Config)
     model = config.model
     where, _, name = model.source.rpartition(":") if model.kind == "factory" else (model.source, "", "")
-    stem = (
-        where.rpartition("/")[2].partition(":")[2] or where.rpartition("/")[2]
-        if model.kind in HUBS
-        else Path(where).stem
-    )
+    last = where.rpartition("/")[2]
+    stem = (last.partition(":")[2] or last) if model.kind in HUBS else Path(where).stem
     out = out or Path(re.sub(r"[^\w.-]", "_", stem) + ".yaml")
     if out.exists():
         raise ConfigError(f"{out} exists already; choose another name with --out")

@@ -39,9 +39,8 @@ class _Loader(yaml.SafeLoader):
 
 
 # YAML 1.1 reads 1e-3 as text.
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
-)
+_EXPONENT_FORM = re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$")
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT_FORM, list("-+0123456789"))
 
 
 def _check_size(depth: int, values: int, mark: Any) -> None:
@@ -138,9 +137,8 @@ class Document:
                 problem += '; inside {...} or [...], put a "${VARIABLE}" in quotes'
             raise ConfigError(f"{place or f'{self.label}:{line}'}: {problem}") from None
         except yaml.YAMLError as error:
-            raise ConfigError(
-                f"{place or self.label}: not text ({str(error).splitlines()[0]}); save it as UTF-8"
-            ) from None
+            cause = str(error).splitlines()[0]
+            raise ConfigError(f"{place or self.label}: not text ({cause}); save it as UTF-8") from None
 
     def _convert(self, loader: _Loader, node: Any, keys: Keys, place: str | None) -> Any:
         self._values += 1

@@ -32,9 +32,8 @@ def free_memory() -> int:
     """In bytes, within a container's limit."""
     free = 1024 * int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0])
     limits = (Path("/sys/fs/cgroup", name) for name in ("memory.max", "memory/memory.limit_in_bytes"))
-    return min(
-        [free, *(int(text) for path in limits if path.exists() and (text := path.read_text().strip()).isdecimal())]
-    )
+    texts = (path.read_text().strip() for path in limits if path.exists())
+    return min([free, *(int(text) for text in texts if text.isdecimal())])
 
 
 @functools.cache

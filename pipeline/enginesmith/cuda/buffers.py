@@ -66,9 +66,8 @@ class Buffer:
     def read(self) -> np.ndarray:
         """A copy that the caller owns."""
         array = self.host.view(self.dtype)
-        return ((array.astype(np.uint32) << 16).view(np.float32) if self.kind == "BF16" else array.copy()).reshape(
-            self.shape
-        )
+        copy = (array.astype(np.uint32) << 16).view(np.float32) if self.kind == "BF16" else array.copy()
+        return copy.reshape(self.shape)
 
     def close(self) -> None:
         try:

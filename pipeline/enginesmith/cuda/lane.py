@@ -19,10 +19,8 @@ def _output_allocator(trt: Any, buffer: Buffer) -> Any:
     """For an output whose size depends on the data, which TensorRT learns during the call."""
 
     class Allocator(trt.IOutputAllocator):
-        def __init__(self) -> None:
-            trt.IOutputAllocator.__init__(self)
-            self.error: Exception | None = None
-            self.shape: tuple[int, ...] | None = None
+        error: Exception | None = None
+        shape: tuple[int, ...] | None = None
 
         def reallocate_output_async(self, name: str, memory: int, size: int, alignment: int, stream: int) -> int:
             try:
@@ -64,11 +62,8 @@ class Lane:
             side = self.inputs if engine.get_tensor_mode(name) == self._trt.TensorIOMode.INPUT else self.outputs
             side[name] = Buffer(device, name, engine.get_tensor_dtype(name).name)
             self._cleanup.callback(side[name].close)
-        self._on_host = {
-            name
-            for name in self.inputs | self.outputs
-            if engine.get_tensor_location(name) == self._trt.TensorLocation.HOST
-        }
+        location, on_host = engine.get_tensor_location, self._trt.TensorLocation.HOST
+        self._on_host = {name for name in self.inputs | self.outputs if location(name) == on_host}
         self._context = create_context()
         self._require(self._context is not None, "create an execution context")
         self._select(self._profiles[0])  # a new context may start on a profile that belongs to another lane
@@ -119,9 +114,6 @@ class Lane:
         trt, times = self._trt, collections.defaultdict[str, list[float]](list)
 
         class Profiler(trt.IProfiler):  # type: ignore[name-defined]
-            def __init__(self) -> None:
-                trt.IProfiler.__init__(self)
-
             def report_layer_time(self, layer_name: str, ms: float) -> None:
                 times[layer_name].append(ms)
 

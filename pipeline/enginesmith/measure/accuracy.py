@@ -92,6 +92,5 @@ class Scores:
     def can_decide(self) -> bool:
         """A reference that scores like chance has nothing to lose, so any engine would keep its score."""
         reference = self.result().reference
-        return reference is not None and (
-            self._metric is not top_1 or reference > self._chance + max(0.05, self._chance / 4)
-        )
+        least = self._chance + max(0.05, self._chance / 4)
+        return reference is not None and (self._metric is not top_1 or reference > least)

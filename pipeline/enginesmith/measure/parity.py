@@ -16,19 +16,11 @@ SHORTEST_RANKING = 8
 def untied(got: Arrays, want: Arrays) -> Arrays:
     """`got`, with tied rows of a ranked list, such as detections, in the reference's order. Rounding decides theirs."""
     for key, scores in want.items():
-        if (
-            scores.dtype.kind != "f"
-            or scores.ndim != 1
-            or len(scores) < SHORTEST_RANKING
-            or (np.diff(scores) > 0).any()
-        ):
+        is_list = scores.dtype.kind == "f" and scores.ndim == 1 and len(scores) >= SHORTEST_RANKING
+        if not is_list or (np.diff(scores) > 0).any() or scores[0] == scores[-1]:
             continue
         group = [name for name, array in want.items() if array.shape[:1] == scores.shape]
-        if (
-            len(group) < 2
-            or scores[0] == scores[-1]
-            or any(name not in got or got[name].shape != want[name].shape for name in group)
-        ):
+        if len(group) < 2 or any(name not in got or got[name].shape != want[name].shape for name in group):
             continue
         ours, theirs = (
             np.hstack([side[name].reshape(len(scores), -1) / (np.abs(want[name]).max() or 1) for name in group])

@@ -79,6 +79,5 @@ def challenge(
         times = race(calls, seconds, rounds=5)
     gains = [ratio(times, 0, index) for index in range(1, len(field))]
     best = max((median for median, least in gains if least > _WORTH_A_CHANGE), default=None)
-    return Tuning(
-        trials=[Trial(change=name, gain=gain, won=gain == best) for (name, *_), (gain, _) in zip(field[1:], gains)]
-    )
+    trials = [Trial(change=name, gain=gain, won=gain == best) for (name, *_), (gain, _) in zip(field[1:], gains)]
+    return Tuning(trials=trials)

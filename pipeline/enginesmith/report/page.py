@@ -21,9 +21,8 @@ def fill(template: str, **values: Any) -> str:
 def render(report: Report) -> str:
     timed = [target for target in report.targets if target.benchmarks]
     scored = bool(timed) and all(target.accuracy.engine is not None for target in timed)
-    quality = {
-        t.name: [(ranking.latency_of(t), (t.accuracy.engine if scored else t.parity.error) or 0.0)] for t in timed
-    }
+    scores = {t.name: t.accuracy.engine if scored else t.parity.error for t in timed}
+    quality = {t.name: [(ranking.latency_of(t), scores[t.name] or 0.0)] for t in timed}
 
     def rates(timings: list[Timing]) -> list[tuple[float, float]]:
         return [(report.signature.count(one.dims), one.throughput_per_s) for one in timings if one.concurrency == 1]

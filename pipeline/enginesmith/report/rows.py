@@ -14,11 +14,10 @@ NOT_FIT = "not fit to ship"
 def size(count: float | None) -> str:
     if count is None:
         return ""
-    return next(
-        f"{count / unit:.3g} {name}"
-        for name, unit in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3), ("B", 1))
-        if count >= unit or unit == 1
-    )
+    for name, unit in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= unit:
+            return f"{count / unit:.3g} {name}"
+    return f"{count:.3g} B"
 
 
 def target_cells(report: Report, target: TargetReport) -> list[str]:
@@ -35,11 +34,8 @@ def target_cells(report: Report, target: TargetReport) -> list[str]:
 
 
 def target_notes(target: TargetReport) -> list[str]:
-    notes, accuracy, reduction = (
-        [*filter(None, [target.reason]), *target.parity.notes],
-        target.accuracy,
-        target.reduction,
-    )
+    accuracy, reduction = target.accuracy, target.reduction
+    notes = [*filter(None, [target.reason]), *target.parity.notes]
     if accuracy.drop_interval:
         notes.append(
             f"{accuracy.metric} {accuracy.engine:.4g} against {accuracy.reference:.4g} on {accuracy.samples} samples "
@@ -48,16 +44,14 @@ def target_notes(target: TargetReport) -> list[str]:
         )
     if reduction and reduction.int8_share is not None:
         notes.append(f"{reduction.int8_share:.0%} of multiply-adds in INT8 ({reduction.recipe})")
-    notes += [
-        f"tuned: {t.change} is {t.gain:.2f}x as fast" for t in (target.tuning.trials if target.tuning else ()) if t.won
-    ]
+    trials = target.tuning.trials if target.tuning else []
+    notes += [f"tuned: {trial.change} is {trial.gain:.2f}x as fast" for trial in trials if trial.won]
     return notes + list(dict.fromkeys(note for timing in target.benchmarks for note in timing.notes))
 
 
 def stand_in_notice(report: Report) -> str | None:
-    kinds = " and ".join(
-        {"weights": "random weights", "data": "synthetic calibration data"}[kind] for kind in report.stand_ins
-    )
+    words = {"weights": "random weights", "data": "synthetic calibration data"}
+    kinds = " and ".join(words[kind] for kind in report.stand_ins)
     return f"* Built on stand-ins ({kinds}): these engines are {NOT_FIT}." if kinds else None
 
 
@@ -65,7 +59,6 @@ def grouped(findings: Iterable[Finding]) -> list[tuple[Finding, int]]:
     """One finding for each line and cause, with the number of nodes."""
     groups: dict[object, list[Finding]] = {}
     for finding in findings:
-        groups.setdefault((finding.backend, finding.op, finding.source, finding.reason, finding.resolution), []).append(
-            finding
-        )
+        cause = finding.backend, finding.op, finding.source, finding.reason, finding.resolution
+        groups.setdefault(cause, []).append(finding)
     return [(group[0], len(group)) for group in groups.values()]

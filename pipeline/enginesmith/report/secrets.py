@@ -24,12 +24,8 @@ _READ_BACK = {("config", "accuracy")}  # `bench` takes its limits from here, by 
 def redact(text: str) -> str:
     """Works on plain text and on JSON."""
     for name, value in sorted(os.environ.items(), key=lambda item: -len(item[1])):
-        if (
-            len(value) >= _SHORTEST
-            and _SECRET_NAME.search(name)
-            and not value.isdecimal()
-            and not os.path.exists(value)
-        ):
+        could_be_secret = len(value) >= _SHORTEST and not value.isdecimal()
+        if could_be_secret and _SECRET_NAME.search(name) and not os.path.exists(value):
             for form in {value, json.dumps(value, ensure_ascii=False)[1:-1]}:
                 text = text.replace(form, f"${{{name}}}")
     return _PASSWORD_IN_URL.sub("***@", text)

@@ -32,22 +32,16 @@ class Manifest(Stored):
 
 def _quoted(text: str) -> str:
     """A string in protobuf's text format."""
-    return (
-        '"'
-        + "".join(chr(byte) if 32 <= byte < 127 and byte not in b'"\\' else f"\\{byte:03o}" for byte in text.encode())
-        + '"'
-    )
+    escaped = (chr(byte) if 32 <= byte < 127 and byte not in b'"\\' else f"\\{byte:03o}" for byte in text.encode())
+    return '"' + "".join(escaped) + '"'
 
 
 def triton_config(name: str, target: TargetReport, signature: Signature) -> str:
     batch = signature.dims.get(str(signature.batch))
     specs = (*signature.inputs, *signature.outputs)
     # Triton makes batches of any size up to the largest, so the engine must take them all.
-    batched = (
-        batch is not None
-        and batch.sizes == range(1, batch.max + 1)
-        and all(s.shape[:1] == [signature.batch] for s in specs)
-    )
+    takes_all = batch is not None and batch.sizes == range(1, batch.max + 1)
+    batched = takes_all and all(spec.shape[:1] == [signature.batch] for spec in specs)
 
     def port(side: str, spec: TensorSpec) -> str:
         fixed = {key: dim.min for key, dim in signature.dims.items() if dim.min == dim.max}
@@ -98,14 +92,14 @@ def package(folder: Path, out: Path, server: str, name: str | None = None, allow
     with tempfile.TemporaryDirectory(dir=out, prefix=".") as scratch:
         staging = Path(scratch) / report.name
         # With a side file of weights, Triton wants model.onnx to be a folder.
-        version = staging / (
-            "1/model.onnx" if backends.named(target.backend).runs_graphs and len(target.files) > 1 else "1"
-        )
+        is_split = backends.named(target.backend).runs_graphs and len(target.files) > 1
+        version = staging / ("1/model.onnx" if is_split else "1")
         version.mkdir(parents=True)
         for file in target.files:
             shutil.copyfile(folder / file, version / Path(file).name.replace(".engine", ".plan"))
         if server == "triton":
             (staging / "config.pbtxt").write_text(triton_config(report.name, target, signature), encoding="utf-8")
+        release = report.host.get("versions", {}).get("enginesmith")
         manifest = Manifest(
             name=report.name,
             server=server,
@@ -113,10 +107,7 @@ def package(folder: Path, out: Path, server: str, name: str | None = None, allow
             precision=target.precision,
             stand_ins=target.stand_ins,
             hardware=target.hardware,
-            versions={
-                target.backend: target.version,
-                "enginesmith": report.host.get("versions", {}).get("enginesmith"),
-            },
+            versions={target.backend: target.version, "enginesmith": release},
             signature=signature,
             files={file: storage.file_hash(staging / file) for file in storage.files_in(staging)},
         )
@@ -136,6 +127,5 @@ def _register(path: Path, name: str, target: TargetReport) -> None:
         others = [one for one in settings.get("model_config_list", []) if one["config"]["name"] != name]
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ConfigError(f"{path} is not a model server's config; move it, or choose another --out") from error
-    path.write_text(
-        json.dumps(settings | {"model_config_list": [*others, {"config": entry | hint}]}, indent=1), encoding="utf-8"
-    )
+    settings["model_config_list"] = [*others, {"config": entry | hint}]
+    path.write_text(json.dumps(settings, indent=1), encoding="utf-8")

@@ -10,18 +10,8 @@ from typing import Any
 from enginesmith.core.records import Report
 from enginesmith.core.samples import describe
 
-TIMING_COLUMNS = (
-    "host",
-    "target",
-    "hardware",
-    "dims",
-    "concurrency",
-    "p50_ms",
-    "p90_ms",
-    "p99_ms",
-    "compute_p50_ms",
-    "samples_per_s",
-)
+_FIGURES = ("p50_ms", "p90_ms", "p99_ms", "compute_p50_ms", "samples_per_s")
+TIMING_COLUMNS = ("host", "target", "hardware", "dims", "concurrency", *_FIGURES)
 
 
 def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
@@ -38,11 +28,5 @@ def timing_rows(host: str, report: Report) -> Iterator[list[Any]]:
         for timing in target.benchmarks:
             times = [timing.latency_ms and getattr(timing.latency_ms, key) for key in ("p50", "p90", "p99")]
             figures = [*times, timing.compute_ms and timing.compute_ms.p50, timing.throughput_per_s]
-            yield [
-                host,
-                target.name,
-                hardware,
-                describe(timing.dims),
-                timing.concurrency,
-                *(f and round(f, 4) for f in figures),
-            ]
+            rounded = (figure and round(figure, 4) for figure in figures)
+            yield [host, target.name, hardware, describe(timing.dims), timing.concurrency, *rounded]

@@ -173,14 +173,14 @@ def load(
             if target not in (None, record.name):
                 continue
             try:
-                settings = _settings(record, device)
+                settings = settings_of(record)
             except EnginesmithError as error:
                 refusals.setdefault(record.name, str(error))
                 continue
+            settings = settings.changed(device=device.lower()) if device else settings
             if reason := _refusal(record, settings, folder, allow_stand_ins):
                 refusals.setdefault(record.name, reason)
                 continue
-            assert settings is not None
             check_files(root, record.files)
             runner = backends.driver(settings).open_artifact(folders.inside(root, str(record.artifact)), settings)
             return Engine(runner, report.signature.narrowed(settings.dims), record)
@@ -192,12 +192,10 @@ def _candidates(root: Path, report: Report) -> list[TargetReport]:
     """Best first. What was measured on this kind of processor outranks, and overrules, what was measured elsewhere."""
     reports = [*host_reports(root, report), (root, report)]
     alike = [(home, one) for home, one in reports if one.host.get("cpu") == host.cpu()]
-    failed = [
-        target for _, one in alike for target in one.targets if target.status == "failed" and target.device == "cpu"
-    ]
+    failed = [t for _, one in alike for t in one.targets if t.status == "failed" and t.device == "cpu"]
+    overruled = {target.name for target in failed}
     near, every = (
-        [t for _, one in group for t in one.targets if t.name not in {f.name for f in failed}]
-        for group in (alike, reports)
+        [t for _, one in group for t in one.targets if t.name not in overruled] for group in (alike, reports)
     )
     on_gpu = [target for target in every if target.device != "cpu" and target not in near]
     return [*ranking.by_latency(near + on_gpu), *ranking.by_latency(every), *failed, *every]
@@ -215,22 +213,14 @@ def settings_of(record: TargetReport, tuned: bool = True) -> Target:
         ) from error
 
 
-def _settings(record: TargetReport, device: str | None) -> Target | None:
-    settings = settings_of(record)
-    moved = settings.changed(device=device.lower()) if device else settings
-    return moved if moved.device_kind == settings.device_kind else None
-
-
-def _refusal(record: TargetReport, settings: Target | None, folder: object, allow_stand_ins: bool) -> str | None:
+def _refusal(record: TargetReport, settings: Target, folder: object, allow_stand_ins: bool) -> str | None:
     bench = f"run `enginesmith bench {folder}` on this host"
     if record.status == "failed":
         return f"it failed: {record.reason}"
     if record.stand_ins and not allow_stand_ins:
-        return (
-            f"it was built on stand-in {' and '.join(record.stand_ins)} and is not "
-            "fit to ship; pass allow_stand_ins=True to try it"
-        )
-    if settings is None:
+        kinds = " and ".join(record.stand_ins)
+        return f"it was built on stand-in {kinds} and is not fit to ship; pass allow_stand_ins=True to try it"
+    if settings.device_kind != settings_of(record).device_kind:
         return f"it runs on {record.device}"
     if record.status != "verified":
         return f"it has not been verified on a GPU ({record.reason}); {bench}"

@@ -27,9 +27,8 @@ def throughput_of(target: TargetReport) -> float:
 
 def by_latency(targets: Iterable[TargetReport]) -> list[TargetReport]:
     """The verified targets: real before stand-in, the whole range before a narrowed one, then fastest first."""
-    return sorted(
-        (t for t in targets if t.status == "verified"), key=lambda t: (bool(t.stand_ins), bool(t.dims), latency_of(t))
-    )
+    verified = (target for target in targets if target.status == "verified")
+    return sorted(verified, key=lambda target: (bool(target.stand_ins), bool(target.dims), latency_of(target)))
 
 
 def baseline_device(target: TargetReport) -> str:
@@ -39,7 +38,7 @@ def baseline_device(target: TargetReport) -> str:
 def speed_up(report: Report, target: TargetReport) -> float | None:
     """Over eager PyTorch on the same device, at the same sizes."""
     own = first_timing(target)
-    for timing in report.baselines.get(baseline_device(target), ()) if own else ():
+    for timing in report.baselines.get(baseline_device(target), ()):
         if own and timing.dims == own.dims and timing.latency_ms:
             return timing.latency_ms.p50 / latency_of(target)
     return None
@@ -60,15 +59,11 @@ def conclude(report: Report) -> None:
     timed = [t for t in ranked if t.benchmarks and bool(t.stand_ins) == bool(ranked[0].stand_ins)]
     report.recommended_for_throughput = max(timed, key=throughput_of).name if timed else None
     report.warnings = [warning for warning in report.warnings if _NO_GAIN not in warning]
+    exact = [target for target in ranked if _is(target, "exact")]
     for target in (target for target in ranked if target.benchmarks and not _is(target, "exact")):
-        alike = (
-            t
-            for t in ranked
-            if _is(t, "exact") and (t.backend, t.device, t.dims) == (target.backend, target.device, target.dims)
-        )
+        alike = (t for t in exact if (t.backend, t.device, t.dims) == (target.backend, target.device, target.dims))
         if (plain := next(alike, None)) and latency_of(target) > 0.95 * latency_of(plain):
             features = " ".join(report.host.get("cpu", {}).get("features", ()))
             slow_cpu = _is(target, "calibrated") and target.device == "cpu" and "vnni" not in features
-            report.warnings.append(
-                f"{target.name} {_NO_GAIN} over {plain.name}" + (": this CPU lacks VNNI" if slow_cpu else "")
-            )
+            cause = ": this CPU lacks VNNI" if slow_cpu else ""
+            report.warnings.append(f"{target.name} {_NO_GAIN} over {plain.name}{cause}")

@@ -69,7 +69,8 @@ def bench(
     if not usable:
         raise EnginesmithError(f"{folder} holds no graph, because its deploy failed: {deployed.reason}")
     bundle, found = stored_bundle(folder), list[tuple[Target, Bundle, Results]]()
-    for stored in (stored for name, stored in usable.items() if not only or name in (*only, *require)):
+    chosen = {*only, *require} if only else None
+    for stored in (stored for name, stored in usable.items() if chosen is None or name in chosen):
         target = settings_of(stored, tuned=False).changed(optional=stored.name not in require)
         target = target.changed(device=device) if device and device.startswith(target.device_kind) else target
         verdict = Verdict(parity=stored.parity, accuracy=stored.accuracy)
@@ -82,9 +83,8 @@ def bench(
             if results.status == "verified" and options is not None:
                 engines.measure(run, target, narrowed, results, options)
 
-    shared = deployed.model_dump(
-        include={"name", "inputs", "outputs", "dims", "route", "repairs", "findings", "model_hash"}
-    )
+    of_the_model = {"name", "inputs", "outputs", "dims", "route", "repairs", "findings", "model_hash"}
+    shared = deployed.model_dump(include=of_the_model)
     report = Report(**shared, host=host.describe(), seconds=round(time.monotonic() - start, 1))
     home, files = f"hosts/{_host_id(results.able.hardware for *_, results in found)}", {"deploy.log": run.log}
     for target, _, results in found:
@@ -94,11 +94,8 @@ def bench(
     (folder / home).mkdir(parents=True, exist_ok=True)
     with folders.locked(folder / home):
         old = output.previous(folder / home)
-        for kept in (
-            t
-            for t in (old.targets if old and old.model_hash == report.model_hash else ())
-            if only and t.name not in (*only, *require)
-        ):
+        earlier = old.targets if old and old.model_hash == report.model_hash else []
+        for kept in (target for target in earlier if chosen and target.name not in chosen):
             report.targets.append(kept)
             files |= {name.removeprefix(f"{home}/"): folder / name for name in kept.files if name.startswith(home)}
         ranking.conclude(report)
@@ -144,8 +141,7 @@ def bench_file(
     target = Document("bench", Path.cwd(), {"backend": backend, "device": device}).validate(Target)
     if not (able := engines.capability(run, target.setup)).run:
         raise EnginesmithError(f"{path} cannot run here: {able.reason}")
-    signature, measured = run.do(
-        TimeFile(path.absolute(), target.setup, given, options), f"{path.name}: benchmark"
-    ).result
+    job = TimeFile(path.absolute(), target.setup, given, options)
+    signature, measured = run.do(job, f"{path.name}: benchmark").result
     timed = record(target, Results(able=able, measured=measured, status="built"))
     return Report(name=path.name, status="passed", inputs=signature.inputs, targets=[timed], host=host.describe())

@@ -26,37 +26,30 @@ _HALF = "~half"
 def explain(folder: Path, record: TargetReport, bundle: Bundle) -> Explanation:
     target = Target.of(record)
     driver, precision = backends.driver(target), PRECISIONS[record.precision]
-    bundle, exported, graph = (
-        bundle.narrowed(target.dims),
-        files.load(folder / "bundle" / GRAPH),
-        files.load(folder / str(record.graph)),
-    )
+    bundle = bundle.narrowed(target.dims)
+    exported, graph = files.load(folder / "bundle" / GRAPH), files.load(folder / str(record.graph))
     make_runnable(exported)
     sample = min([*bundle.data("held_out")] or bundle.samples(), key=bundle.count)
     live = layers.from_data(exported)
     # SmoothQuant scales a norm's result on purpose.
     skipped = ("LayerNormalization",) if precision.calibrated else ()
+    watched = (node for node in exported.graph if node.op_type not in skipped)
     makers = {
-        v.name: n
-        for n in exported.graph
-        for v in n.outputs
-        if v in live and nodes.is_tensor(v) and n.op_type not in skipped
+        value.name: node for node in watched for value in node.outputs if value in live and nodes.is_tensor(value)
     }
     wanted = next(layers.watch(exported, makers, [sample]))
     on_its_runtime = getattr(driver, "inner_tensors", None) if record.artifact else None
-    got = (
-        on_its_runtime(folder / str(record.artifact), target, makers, sample.inputs)
-        if on_its_runtime
-        else _inner_tensors(graph, set(makers), sample)
-    )
+    if on_its_runtime:
+        got = on_its_runtime(folder / str(record.artifact), target, makers, sample.inputs)
+    else:
+        got = _inner_tensors(graph, set(makers), sample)
 
     result = Explanation(ran_on=record.backend if on_its_runtime else "the graph, on ONNX Runtime")
     limits = bundle.limits(precision)
-    got = {
-        name: x.reshape(wanted[name].shape) for name, x in got.items() if name in wanted and x.size == wanted[name].size
-    }
-    for name, node in ((name, node) for name, node in makers.items() if name in got):
-        verdict = compared({name: got[name]}, {name: wanted[name]}, limits).verdict()
+    for name, node in makers.items():
+        if name not in got or name not in wanted or got[name].size != wanted[name].size:
+            continue
+        verdict = compared({name: got[name].reshape(wanted[name].shape)}, {name: wanted[name]}, limits).verdict()
         result.compared += 1
         if verdict.failure and result.first_miss is None:
             result.first_miss = _layer(node, verdict.parity.error or math.inf)
@@ -79,15 +72,12 @@ def _layer(node: ir.Node, value: float) -> Layer:
 
 def _by_line(graph: ir.Model, times: list[tuple[str, str, float]]) -> list[Layer]:
     """Runtimes name a fused kernel after one of its nodes or tensors, often with a suffix of their own."""
-    known = {
-        name: node for node in graph.graph for name in (node.name, *(value.name for value in node.outputs)) if name
-    }
+    known = {named.name: node for node in graph.graph for named in (node, *node.outputs) if named.name}
     totals: dict[tuple[str, str | None, str | None], float] = collections.defaultdict(float)
     for name, kernel, milliseconds in times:
         stems = (name[:end] for end in range(len(name), 0, -1) if end == len(name) or name[end] in "/_),")
         node = next((known[stem] for stem in stems if stem in known), None)
-        totals[(kernel, None, None) if node is None else (kernel, nodes.module_of(node), nodes.source_of(node))] += (
-            milliseconds
-        )
+        place = (None, None) if node is None else (nodes.module_of(node), nodes.source_of(node))
+        totals[kernel, *place] += milliseconds
     ranked = sorted(totals.items(), key=lambda item: -item[1])
     return [Layer(op=op, module=module, source=source, value=total) for (op, module, source), total in ranked]

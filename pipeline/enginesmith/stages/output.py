@@ -45,9 +45,8 @@ def check_destination(out: Path, targets: Sequence[str]) -> None:
         raise ConfigError(f"--out {out}: {existing} is not a folder that can be written")
     if existing == out:
         with folders.locked(out):
-            likely = [
-                f"{name}/model.{kind}" for name in ("bundle", *targets) for kind in ("onnx", "xml", "bin", "engine")
-            ]
+            kinds = ("onnx", "xml", "bin", "engine")
+            likely = [f"{name}/model.{kind}" for name in ("bundle", *targets) for kind in kinds]
             _refuse_foreign(out, [PAGE, "deploy.log", *likely], previous(out))
 
 
@@ -88,9 +87,8 @@ def _carried(out: Path, old: Report | None, report: Report, keep: Sequence[str])
     if old is None or not kept:
         return {}
     if (old.model_hash, old.signature) != (report.model_hash, report.signature):
-        report.warnings.append(
-            f"the model has changed, so its earlier targets were removed: {', '.join(t.name for t in kept)}"
-        )
+        removed = ", ".join(target.name for target in kept)
+        report.warnings.append(f"the model has changed, so its earlier targets were removed: {removed}")
         return {}
     report.targets += kept
     report.findings += [f for f in old.findings if f.backend in {t.backend for t in kept} and f not in report.findings]
