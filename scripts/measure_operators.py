@@ -108,6 +108,8 @@ def _outcome(case: Case, target: Target) -> tuple[Status, str]:
             causes.append(str(error))
     if NEEDS_A_CARD in causes[0]:
         return "supported", "the parser takes it, and this release builds it only on a card"
+    if "decides a size" in causes[0]:  # the case gives no range, without which no build is possible
+        return "unsupported", causes[0]
     if causes[0] != causes[1] or not causes[0].startswith(("the worker crashed", "ValueError", "KeyError")):
         raise SystemExit(f"{case.name}: {causes[1]}")
     return "unsupported", causes[0]
