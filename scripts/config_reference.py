@@ -58,8 +58,8 @@ def _shown(value: Any) -> str:
 def rows(section: type[Section], prefix: str, seen: dict[type[Section], str]) -> Iterator[str]:
     for name, field in section.model_fields.items():
         inner = _section_in(field.annotation)
-        shown = type(field.default) in (bool, int, float, str) and "default" not in (field.description or "")
-        default = f"`{_shown(field.default)}`" if shown and field.default != "" else ""
+        shown = type(field.default) in (bool, int, float, str, list) and "default" not in (field.description or "")
+        default = f"`{_shown(field.default)}`" if shown and field.default not in ("", []) else ""
         same = f" The keys are those of `{seen[inner]}`." if inner in seen else ""
         if field.description or same:
             yield f"| `{prefix}{name}` | {default} | {field.description or ''}{same} |"

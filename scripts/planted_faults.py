@@ -309,7 +309,7 @@ def stale(weight: np.ndarray) -> np.ndarray:
 
 
 def unlisted(engine: Engine) -> Point:
-    """One combination of sizes that the proof does not run, where there is any."""
+    """One combination of sizes that the proof does not run, or else the last that it does."""
     return next((point for point in engine.model.points() if point not in engine.listed), engine.listed[-1])
 
 
@@ -339,7 +339,7 @@ FAULTS = [
     Fault("one batch size", "detector", around("found", shaken(), lambda _: {"batch": 7})),
     Fault("one image size", "classifier", around("features", shaken(), lambda _: {"size": 9})),
     Fault("one length", "tagger", around("logits", shaken(), lambda _: {"length": 10})),
-    Fault("one pair of sizes", "tagger", around("logits", shaken(), unlisted), unreached="int8"),
+    Fault("one pair of sizes", "tagger", around("logits", shaken(), unlisted)),
     Fault("a small output", "detector", around("drift", shaken(unit=1e-3))),
     Fault("a small part", "detector", around("found", shaken(np.s_[:, 4:]))),
     Fault("under an offset", "detector", around("depth", shaken(np.s_[:, 1]))),

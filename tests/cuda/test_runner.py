@@ -369,3 +369,15 @@ def test_layers_are_timed_outside_a_cuda_graph(card):
             runner(inputs)
         times = runner.layer_times(inputs, calls=3)
     assert times and all(time > 0 for time in times.values())
+
+
+@pytest.mark.parametrize(
+    ("spread", "seconds", "expected"), [(0.001, None, 0.3), (0.9, None, 3.0), (0.001, 1.0, 1.0), (0.9, 0.1, 0.1)]
+)
+def test_a_measurement_stops_once_its_median_is_steady(spread, seconds, expected):
+    rng, now = np.random.default_rng(0), [0.0]
+
+    def call():
+        now[0] += 0.005 * rng.uniform(1 - spread, 1 + spread)
+
+    assert sum(timing.repeat(call, seconds, 10, lambda: now[0])) / 1e3 == pytest.approx(expected, abs=0.04)

@@ -110,3 +110,15 @@ def test_jobs_run_side_by_side_within_cores_and_memory(monkeypatch, memory, most
     for thread in threads:
         thread.join()
     assert (admitted, len(inside)) == (most, 5)
+
+
+def test_searches_get_equal_shares_of_the_cores_and_timed_work_gets_all(monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(7)))
+    scheduler = Scheduler()
+    with scheduler.turn(0, 1) as cores:
+        assert cores == []
+    scheduler.shares = 3
+    with scheduler.turn(0, 1) as first, scheduler.turn(0, 1) as second, scheduler.turn(0, 1) as third:
+        assert [first, second, third] == [[0, 1], [2, 3], [4, 5]]
+    with scheduler.turn(0) as cores:
+        assert cores == []

@@ -259,7 +259,7 @@ class Config(Blueprint):
     speed_passes: bool = True
     """Apply the exact rewrites that only make engines faster."""
     tune: StrictBool | PositiveFloat = False
-    """Race each target's forms and runtime options on this host: true for 30 seconds, or a number of them."""
+    """Time each target's alternative graphs and runtime options, and keep the best: true (30 s) or seconds."""
     targets: Annotated[list[Target], Field(min_length=1)] = Field(default_factory=_default_targets)
     """Default: OpenVINO FP32, and TensorRT FP16 as optional."""
     benchmark: Benchmark | None = Field(default_factory=Benchmark)

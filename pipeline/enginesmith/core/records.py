@@ -154,6 +154,15 @@ class Lowered(Record):
     """Why the graph with the speed passes will not do."""
 
 
+class Survey(Record):
+    """What running a float graph has shown of its nodes."""
+
+    work: dict[str, int] = {}
+    """Each product's multiply-adds."""
+    unsafe: list[str] = []
+    """The nodes whose values FP16 cannot hold."""
+
+
 class Reduced(Record):
     """How a graph came to its precision."""
 

@@ -103,19 +103,17 @@ class Cache:
             yield True
         fcntl.flock(self._in_use, fcntl.LOCK_SH)
 
-    def hash(self, path: Path) -> str:
-        """A large file's hash is remembered until its size, inode or times change."""
+    def hash(self, path: Path, known: str | None = None) -> str:
+        """A large file's hash is remembered until its size, inode or times change. Its writer may know it."""
         status = path.stat()
         if status.st_size < 1 << 18:
             return storage.file_hash(path)
-        key, stamp = (
-            os.fsencode(path.absolute()),
-            str((status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns)),
-        )
+        key = os.fsencode(path.absolute())
+        stamp = str((status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns))
         row = self._hashes.execute("SELECT hash FROM hashes WHERE path = ? AND stamp = ?", (key, stamp)).fetchone()
         if row:
             return str(row[0])
-        digest = storage.file_hash(path)
+        digest = known or storage.file_hash(path)
         with contextlib.suppress(sqlite3.OperationalError):
             self._hashes.execute("REPLACE INTO hashes VALUES (?, ?, ?)", (key, stamp, digest))
         return digest

@@ -22,6 +22,7 @@ from enginesmith.jobs.job import Job, R, with_leaves
 from enginesmith.jobs.scheduler import Scheduler
 
 T = TypeVar("T")
+Answer = tuple[R, reads.Reads | None]
 _LEAST_MEMORY, _COPIES = 1 << 30, 12  # a job is taken to need this much, and this many times its largest file
 
 
@@ -54,7 +55,7 @@ class Run:
         self.stopped, self.stop = Pipe(duplex=False)
         self.log = cache.scratch / "deploy.log"
         self.log.write_bytes(b"")
-        self._scheduler, self._lock, self._done = Scheduler(), threading.Lock(), dict[str, Future[Any]]()
+        self.scheduler, self._lock, self._done = Scheduler(), threading.Lock(), dict[str, Future[Any]]()
 
     def note(self, text: str) -> None:
         with self._lock, self.log.open("a", encoding="utf-8") as log:
@@ -117,7 +118,7 @@ class Run:
         result: T = future.result()
         return result
 
-    def _perform(self, job: Job[R], title: str, waits: list[float], folder: Path) -> tuple[R, reads.Reads | None]:
+    def _perform(self, job: Job[R], title: str, waits: list[float], folder: Path) -> Answer[R]:
         needs, sizes = job.needs(), [0]
         if not needs.workers:
             return job.run(folder), None
@@ -126,17 +127,17 @@ class Run:
         memory, asked = math.inf if needs.alone else _LEAST_MEMORY + _COPIES * max(sizes), time.monotonic()
         while True:
             try:
-                with self._scheduler.turn(needs.rank, memory):
+                with self.scheduler.turn(needs.rank, memory) as cores:
                     waits.append(time.monotonic() - asked)
-                    return self.call(job, title, folder, servers[0])
+                    return self.call(job, title, folder, servers[0], cores)
             except WorkerLost as error:  # the memory that it lacked may have been a neighbour's
-                if str(error) != workers.KILLED or memory == math.inf or self._scheduler.width == 1:
+                if str(error) != workers.KILLED or memory == math.inf or self.scheduler.width == 1:
                     raise
                 memory, asked = math.inf, time.monotonic()
                 for stale in storage.files_in(folder) if needs.keeps else ():
                     (folder / stale).unlink()
 
-    def call(self, job: Job[R], title: str, folder: Path, server: workers.Server) -> tuple[R, reads.Reads | None]:
+    def call(self, job: Job[R], title: str, folder: Path, server: workers.Server, cores: list[int]) -> Answer[R]:
         if self.stopped.poll():
             raise KeyboardInterrupt
         log = self.cache.scratch / f"{threading.get_ident()}.log"
@@ -144,16 +145,16 @@ class Run:
         listener = functools.partial(self.progress.update, title) if title else lambda *_: None
         listener("", None)
 
-        def call_of(one: Job[Any]) -> workers.Call:
+        def call_of(one: Job[Any], cores: list[int] | None) -> workers.Call:
             function = functools.partial(reads.tracked, one.run, folder, one.needs().user_code)
             timeout = max(min(self.timeout, self.deadline - time.monotonic()), 0)
-            return workers.Call(function, log, self.cache.scratch, timeout, listener, self.stopped)
+            return workers.Call(function, log, self.cache.scratch, timeout, listener, self.stopped, cores)
 
         try:
             if (base := job.base()) is not None:
                 key = storage.value_hash(base.key(self.cache.hash))
-                server = self._once(key, lambda: self.bases.enter_context(server.offshoot(call_of(base))))
-            answer: tuple[R, reads.Reads | None] = server.call(call_of(job))
+                server = self._once(key, lambda: self.bases.enter_context(server.offshoot(call_of(base, []))))
+            answer: Answer[R] = server.call(call_of(job, None if job.needs().alone else cores))
             return answer
         finally:
             self.note(f"\n==== {title} ({type(job).__name__})\n{log.read_text('utf-8', 'replace')}".rstrip())

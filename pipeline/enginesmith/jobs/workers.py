@@ -10,6 +10,7 @@ import gc
 import os
 import pickle
 import pkgutil
+import platform
 import signal
 import socket
 import subprocess
@@ -29,10 +30,12 @@ from enginesmith.core.errors import EnginesmithError, WorkerLost, brief
 
 T = TypeVar("T")
 Listener = Callable[[str, float | None], None]
-Preloads = tuple[str, ...]  # modules to import, or module:function to call
+Preloads = tuple[str, ...]  # modules to import, module:function to call, or NAME=value to start with
 
 KILLED = "the worker was killed (SIGKILL), most often for want of memory; lower `dims` or use a larger host"
 _PR_SET_PDEATHSIG = 1
+# M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD: faulting in fresh pages takes a fifth of a large model's deploy.
+_KEEP_MEMORY = {-1: 1 << 30, -2: 64 << 20, -3: 32 << 20}
 _parent: Connection | None = None
 
 
@@ -52,6 +55,8 @@ class Call:
     listener: Listener
     stop: Connection
     """The call is given up once this can be read."""
+    cores: list[int] | None
+    """Those that it keeps to, if any. None marks work that is timed, whose process is left as a user's would be."""
 
 
 class Server:
@@ -79,7 +84,8 @@ class Server:
             with contextlib.suppress(ConnectionError):
                 with theirs:
                     socket.send_fds(self._control, [b"."], [theirs.fileno(), *control])
-                ours.send((pickle.dumps(call.function), call.log, call.scratch, dict(os.environ), os.getcwd()))
+                setting = call.log, call.scratch, dict(os.environ), os.getcwd(), call.cores
+                ours.send((pickle.dumps(call.function), *setting))
             yield _answer(ours, self._status, call, groups)
         finally:
             for group in groups:
@@ -117,6 +123,7 @@ class Pool:
             with theirs, log.open("ab") as sink:
                 process = subprocess.Popen(
                     [*command, str(theirs.fileno()), str(os.getpid()), *preloads],
+                    env=dict(one.split("=", 1) for one in preloads if "=" in one) | dict(os.environ),
                     stdin=subprocess.DEVNULL,
                     stdout=sink,
                     stderr=sink,
@@ -156,7 +163,7 @@ def serve() -> None:
     sys.argv = ["enginesmith"]  # research code parses the command line at import
     _die_with(int(parent))
     gc.disable()  # importing torch makes a million objects, which the collector would rescan all the while
-    for name in preloads:
+    for name in (name for name in preloads if "=" not in name):
         try:
             found = pkgutil.resolve_name(name if ":" in name else f"{name}:")
         except ModuleNotFoundError as error:  # a job that needs a missing library will say so
@@ -199,9 +206,14 @@ def _mind(control: socket.socket, descriptor: int, offshoot: int | None = None) 
         connection.send(("died", status))
 
 
-def _perform(function: bytes, log: Path, scratch: Path, environment: dict[str, str], folder: str) -> Any:
+def _perform(function: bytes, log: Path, scratch: Path, variables: Any, folder: str, cores: list[int] | None) -> Any:
+    if cores:
+        os.sched_setaffinity(0, cores)
+    if cores is not None and platform.libc_ver()[0] == "glibc":
+        for parameter, value in _KEEP_MEMORY.items():
+            ctypes.CDLL(None).mallopt(parameter, value)
     os.environ.clear()
-    os.environ.update(environment, TMPDIR=str(scratch))
+    os.environ.update(variables, TMPDIR=str(scratch))
     os.chdir(folder)
     tempfile.tempdir = None
     with log.open("ab") as sink:
@@ -215,6 +227,9 @@ def _perform(function: bytes, log: Path, scratch: Path, environment: dict[str, s
         raise EnginesmithError(
             f"this step needs a full install of Enginesmith. The first package that it lacks: {lacking}"
         ) from error
+    finally:
+        user, system, *children, _ = os.times()
+        print(f"[processor time: {user + children[0]:.1f} s, and {system + children[1]:.1f} s in the kernel]")
 
 
 def _fork(function: Callable[[], None]) -> int:

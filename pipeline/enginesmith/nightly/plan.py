@@ -15,7 +15,7 @@ Share = Annotated[float, Field(ge=0)]
 
 class Gates(Section):
     max_slowdown: Share = 0.10
-    """Of latency, raced against the promoted engine and against the accepted baseline."""
+    """Of latency, timed in turns against the promoted engine and against the accepted baseline."""
     max_size_growth: Share = 0.10
     """Of the artifact's size."""
     max_accuracy_drop: Share = 0.01
@@ -23,7 +23,7 @@ class Gates(Section):
     max_error_growth: Annotated[float, Field(ge=1)] = 3
     """A factor on the error against PyTorch. An error under a tenth of its limit always passes."""
     race_seconds: PositiveFloat = 3
-    """The length of one race."""
+    """For how long the engines are timed in turns."""
 
 
 class Ray(Section):

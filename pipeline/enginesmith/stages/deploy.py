@@ -22,7 +22,7 @@ from enginesmith.jobs.run import Progress, Run, started
 from enginesmith.jobs.workers import Pool
 from enginesmith.measure.bundle import Bundle
 from enginesmith.runtime import ranking
-from enginesmith.stages import engines, graphs, model, output
+from enginesmith.stages import engines, graphs, model, output, reduction
 from enginesmith.stages.data import Data, bundled
 from enginesmith.stages.results import Results, record
 
@@ -100,6 +100,8 @@ def _build(
     report.warnings += [*filter(None, [run.cache.warning]), *known.warnings]
     _check_against(config, known)
     done.files |= exported.files.paths("bundle/")
+    forms = {repr(form) for target in targets if (form := backends.form(target)).graph != "float"}
+    run.scheduler.shares = len(forms) or 1  # each has a search of its own, and a single one wants every core
     gathered: Future[Prepared] = Future()
 
     def gather() -> None:
@@ -148,7 +150,7 @@ def _reduce_and_make(
     run: Run, place: Place, target: Target, bundle: Bundle, results: Results, quantiser: str | None
 ) -> None:
     assert results.graph is not None
-    if job := graphs.reduction(run, target, results.graph, bundle, quantiser, real=not results.stand_ins):
+    if job := reduction.job_for(run, target, results.graph, bundle, quantiser, real=not results.stand_ins):
         reduced = run.do(job, f"{target.name}: {target.precision} graph")
         results.graph, results.reduction = reduced.files, reduced.result.model_copy()
     results.able = engines.capability(place, target.setup)
@@ -165,7 +167,7 @@ def _reduce_and_make(
     except EnginesmithError as error:
         if not (job and results.reduction and results.verdict.failure and results.verdict.parity.outputs):
             raise
-        raise EnginesmithError(f"{error}{graphs.advice(run, target, job, results.reduction)}") from error
+        raise EnginesmithError(f"{error}{reduction.advice(run, target, job, results.reduction)}") from error
 
 
 def _time_eager(run: Run, config: Config, options: Benchmark, done: Deployed) -> None:

@@ -1,4 +1,4 @@
-"""From the exported graph to the one that a target's backend is given."""
+"""From the exported graph to a float graph that a target's backend can take."""
 
 from __future__ import annotations
 
@@ -6,26 +6,15 @@ import dataclasses
 from pathlib import Path
 
 from enginesmith import backends
-from enginesmith.backends import Form
 from enginesmith.config.targets import Target
 from enginesmith.core.errors import EnginesmithError, listing, location
 from enginesmith.core.precisions import FP32, PRECISIONS, Precision
-from enginesmith.core.records import (
-    Explanation,
-    Finding,
-    Lowered,
-    Record,
-    Reduced,
-    Signature,
-    TargetReport,
-    Tuning,
-    Verdict,
-)
+from enginesmith.core.records import Explanation, Finding, Lowered, Signature, TargetReport, Tuning, Verdict
 from enginesmith.core.storage import Files
 from enginesmith.core.targets import Setup
 from enginesmith.jobs.job import Job, Needs
 from enginesmith.jobs.run import Run
-from enginesmith.measure.bundle import CALIBRATING, GENERATED, JUDGING, Bundle
+from enginesmith.measure.bundle import GENERATED, JUDGING, Bundle
 from enginesmith.stages import servers, tuning
 from enginesmith.stages.results import Results
 
@@ -116,51 +105,6 @@ class Compare(Job[Verdict]):
         return simulation.verify_graph(self.graph.path, self.precision, self.bundle)
 
 
-class Calibrate(Job[Record]):
-    graph: Files
-    calibration_data: Bundle
-
-    def needs(self) -> Needs:
-        return Needs(servers.GRAPH, Record, rank=2)
-
-    def run(self, folder: Path) -> Record:
-        from enginesmith.compiler.precision import job
-
-        return job.calibrate(self.graph.path, self.calibration_data, folder)
-
-
-class Reduce(Job[Reduced]):
-    """Searches for the FP16 or INT8 graph."""
-
-    graph: Files
-    form: Form
-    setup: Setup | None
-    """Candidates run on this backend, on the CPU, unless they are simulated."""
-    keep_fp32: list[str]
-    data: Bundle
-    statistics: Files | None
-    search_seconds: float
-    max_drop: float | None
-    """Where a metric will judge the result."""
-    thorough: bool
-    """Stand-ins are not worth more than the first recipe that is good enough."""
-    only_ranks: bool = False
-    """It names the most sensitive layers, and makes no graph."""
-
-    def needs(self) -> Needs:
-        return Needs(servers.GRAPH, Reduced, ("openvino", "nncf"), rank=2 if self.form.in_ir else 3, processor=True)
-
-    def reusable(self, result: Reduced) -> bool:
-        return not result.cut_short
-
-    def run(self, folder: Path) -> Reduced:
-        from enginesmith.compiler.precision import job, search
-
-        task = {name: value for name, value in vars(self).items() if name in search.Task._fields}
-        task |= {"graph": self.graph.path, "statistics": self.statistics and self.statistics.folder}
-        return job.reduce(search.Task(**task), folder, self.only_ranks)
-
-
 @dataclasses.dataclass(frozen=True)
 class Lowering:
     """The float graph for one target. Nothing is believed: whatever changed the graph is compared with the model."""
@@ -245,28 +189,6 @@ def _unresolved(gaps: list[Finding]) -> str:
     return str(first) + (f". Also unresolved: {listing(others)}" if others else "")
 
 
-def reduction(
-    run: Run, target: Target, graph: Files, bundle: Bundle, quantiser: str | None, real: bool
-) -> Reduce | None:
-    """The job that takes a float graph to the target's precision, where one is needed."""
-    form, statistics = backends.form(target), None
-    if quantiser and form.graph != "quantised":
-        raise EnginesmithError(
-            f"the model is quantised already ({quantiser}), so this would not be {target.precision.upper()}. "
-            "Use precision: int8, which keeps its scales, or deploy the float model that it was made from"
-        )
-    if form.graph == "float" or (quantiser and not quantiser.startswith("Dequantize")):
-        return None
-    if form.graph == "quantised":
-        lean = dataclasses.replace(bundle.only(*CALIBRATING), parts={}, accuracy=type(bundle.accuracy)())
-        statistics = run.do(Calibrate(graph, lean), f"{target.name}: calibrate").files
-    data, accuracy = bundle.only(*GENERATED, *CALIBRATING, "held_out", "resized"), bundle.accuracy
-    setup = None if form.simulated else target.setup
-    max_drop = accuracy.max_drop if statistics and bundle.scored else None
-    thorough = real or statistics is None
-    return Reduce(graph, form, setup, target.keep_fp32, data, statistics, accuracy.search_seconds, max_drop, thorough)
-
-
 def compare(run: Run, target: Target, bundle: Bundle, results: Results) -> Verdict:
     """The proof of a target whose engine cannot run here."""
     assert results.graph is not None
@@ -277,13 +199,3 @@ def compare(run: Run, target: Target, bundle: Bundle, results: Results) -> Verdi
     precision = FP32 if backends.form(target).in_ir else PRECISIONS[target.precision]
     job = Compare(results.graph, precision, bundle.only(*GENERATED, *JUDGING))
     return run.do(job, f"{target.name}: compare graph").result
-
-
-def advice(run: Run, target: Target, job: Reduce, found: Reduced) -> str:
-    """What to add to the failure of a reduced engine that ran and missed."""
-    if job.statistics and not found.most_sensitive:
-        ranking = dataclasses.replace(job, only_ranks=True)
-        found.most_sensitive = run.do(ranking, f"{target.name}: rank layers").result.most_sensitive
-    best = f". That is the best of {len(found.tried)} tried ({found.recipe})" if found.tried else ""
-    worst = f". The most sensitive layers, for keep_fp32: {listing(found.most_sensitive)}"
-    return best + (worst if found.most_sensitive else "")

@@ -140,7 +140,10 @@ class Resize(Answering[Record]):
     def run(self, folder: Path) -> Record:
         from enginesmith.frontend.data import resizing
 
-        resizing.write(self.subject().run, self.signature, self.points, self.calibration.folder, folder)
+        subject = self.subject()
+        resizing.write(
+            subject.run, subject.weight_count(), self.signature, self.points, self.calibration.folder, folder
+        )
         return Record()
 
 

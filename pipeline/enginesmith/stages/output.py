@@ -112,7 +112,7 @@ def _set_aside(out: Path) -> list[str]:
 
 def write(folder: Path, report: Report, files: dict[str, Path], cache: Cache, also_remove: Sequence[str] = ()) -> None:
     """Replace the folder's report and files in one step. The caller holds its lock."""
-    old = previous(folder)
+    old, copied = previous(folder), {}
     report.files = sorted({*files, PAGE})
     _refuse_foreign(folder, report.files, old)
     with folders.change(folder, [*(set(old.files if old else ()) - set(report.files)), *also_remove]) as staging:
@@ -122,8 +122,11 @@ def write(folder: Path, report: Report, files: dict[str, Path], cache: Cache, al
                 secrets.cleaned(StoredBundle.read(source)).write(staging / name)
             elif source.suffix == ".log":
                 (staging / name).write_text(secrets.redact(source.read_text("utf-8", "replace")), encoding="utf-8")
-            elif cache.content(folder / name) != cache.hash(source):
+            elif cache.content(folder / name) != (digest := cache.hash(source)):
                 shutil.copyfile(source, staging / name)
+                copied[name] = digest
         clean = secrets.cleaned(report)
         clean.write(staging / REPORT)
         (staging / PAGE).write_text(page.render(clean), encoding="utf-8")
+    for name, digest in copied.items():  # so that the next deploy need not read them
+        cache.hash(folder / name, digest)

@@ -24,9 +24,9 @@ class TensorRtOptions(Section):
     optimization_level: Annotated[int, Field(ge=0, le=5)] | None = None
     """0 to 5; higher levels search longer (default: 3)."""
     hardware_compatibility: Annotated[Compatibility, one_of(Compatibility)] = "none"
-    """Which other GPUs can load the plan."""
+    """Which other GPUs can load the engine."""
     version_compatible: bool = False
-    """Let later TensorRT releases load the plan."""
+    """Let later TensorRT releases load the engine."""
     plugins: Annotated[list[Existing], OrOne] = []
     """Plugin libraries, loaded for check, build and run."""
     streams: Annotated[int, Field(ge=1, le=16)] = 1
@@ -39,7 +39,7 @@ class TensorRtOptions(Section):
 
 class TensorRtRtxOptions(TensorRtOptions):
     compute_capabilities: Annotated[list[Text], OrOne] = []
-    """The GPUs that the plan covers, such as `[8.6, 8.9]` or `[current]` (default: 8.6, 8.9 and 12.0)."""
+    """The GPUs that the engine covers, such as `[8.6, 8.9]` or `[current]` (default: 8.6, 8.9 and 12.0)."""
 
     @field_validator("compute_capabilities")
     @classmethod

@@ -39,8 +39,9 @@ def save(model: ir.Model, path: Path, external: bool = False) -> Path:
 
 @contextlib.contextmanager
 def temporary(model: ir.Model) -> Iterator[Path]:
+    """With a side file, which runtimes map: protobuf would copy the weights three times on each side."""
     with tempfile.TemporaryDirectory() as folder:
-        yield save(model, Path(folder) / GRAPH)
+        yield save(model, Path(folder) / GRAPH, external=weight_bytes(model) > 1 << 22)
 
 
 def weight_bytes(model: ir.Model) -> int:

@@ -35,11 +35,14 @@ def steering(bundle: Bundle) -> Iterator[Sample]:
             yield sample
 
 
+def unsafe_nodes(model: ir.Model, bundle: Bundle) -> list[str]:
+    samples = itertools.chain(steering(bundle), itertools.islice(bundle.data("calibration"), 4))
+    return sorted(ranges.unsafe_nodes(model, ranges.measure(model, samples)))
+
+
 def safe_nodes(model: ir.Model, task: search.Task) -> list[str]:
     """The nodes whose ranges FP16 can hold, less those that the target pins."""
-    workers.progress("measuring ranges")
-    samples = itertools.chain(steering(task.data), itertools.islice(task.data.data("calibration"), 4))
-    kept = ranges.unsafe_nodes(model, ranges.measure(model, samples)) | layers.matching(model, task.keep_fp32)
+    kept = {*task.unsafe, *layers.matching(model, task.keep_fp32)}
     return [name for name in half.candidates(model) if name not in kept]
 
 

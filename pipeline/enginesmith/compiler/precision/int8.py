@@ -49,7 +49,7 @@ class Search:
     def __init__(self, task: search.Task, model: ir.Model) -> None:
         self.task, self.model, self.bundle = task, model, (bundle := task.data)
         self.clock, self.limits = search.Clock(task.search_seconds), bundle.limits(INT8)
-        self.work = calibration.multiply_adds(model, bundle)
+        self.work = task.work
         self.pinned = layers.matching(model, task.keep_fp32)
         self.layers = [node.name for node in calibration.weighted_layers(model) if node.name not in self.pinned]
         if not self.layers:

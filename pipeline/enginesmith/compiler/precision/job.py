@@ -9,7 +9,7 @@ import onnx_ir as ir
 from enginesmith.compiler.graphs import files, tidying
 from enginesmith.compiler.precision import calibration, fp16, int8, qdq, search
 from enginesmith.core.errors import EnginesmithError
-from enginesmith.core.records import Record, Reduced
+from enginesmith.core.records import Reduced, Survey
 from enginesmith.measure.bundle import Bundle
 
 
@@ -18,13 +18,17 @@ def _typed(graph: Path) -> ir.Model:
     return model
 
 
-def calibrate(graph: Path, bundle: Bundle, folder: Path) -> Record:
+def calibrate(graph: Path, bundle: Bundle, folder: Path) -> Survey:
     """One pass over the samples, for every INT8 target that has this graph."""
     if next(bundle.data("calibration", "stretched"), None) is None:
         raise EnginesmithError("no calibration sample lies within this target's `dims`")
     model = _typed(graph)
     calibration.save(calibration.collect(model, qdq.tensors_to_calibrate(model), bundle), folder)
-    return Record()
+    return Survey(work=calibration.multiply_adds(model, bundle))
+
+
+def measure_ranges(graph: Path, bundle: Bundle) -> Survey:
+    return Survey(unsafe=fp16.unsafe_nodes(_typed(graph), bundle))
 
 
 def reduce(task: search.Task, folder: Path, only_ranks: bool = False) -> Reduced:

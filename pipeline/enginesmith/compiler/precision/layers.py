@@ -50,7 +50,8 @@ def watch(model: ir.Model, names: Collection[str], samples: Iterable[Sample]) ->
     with files.temporary(copy) as path:
         session = onnxruntime.open_graph(path)
         for sample in samples:
-            yield {name: array for name, array in (sample.inputs | session(sample.inputs)).items() if name in names}
+            yield (seen := {name: x for name, x in (sample.inputs | session(sample.inputs)).items() if name in names})
+            seen.clear()  # so that the next call has their memory
 
 
 def from_data(model: ir.Model) -> set[ir.Value]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -18,14 +19,8 @@ LOWEST = 2.0**-14  # below this FP16 has fewer than its 11 bits
 LONG_SUM = 1024
 EXACT_INTEGERS = 2048
 
-_SQUARING = {
-    "LayerNormalization",
-    "InstanceNormalization",
-    "GroupNormalization",
-    "RMSNormalization",
-    "ReduceL2",
-    "LpNormalization",
-}
+_REARRANGING = {"Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten"}
+_SQUARING = {"ReduceL2", *(f"{kind}Normalization" for kind in ("Layer", "Instance", "Group", "RMS", "Lp"))}
 _SUMMING = {"ReduceSum", "ReduceMean", "GlobalAveragePool", "ReduceL1", "ReduceL2"}
 _ALWAYS = {"CumSum", "Range", "NonMaxSuppression", "RoiAlign", "DFT", "STFT", "Det", "Mod"}
 # With a reduction these round at each step, and ONNX Runtime's FP16 kernels raise when they are run.
@@ -43,17 +38,17 @@ class Range:
     total: float = 0.0
     """The largest sum of magnitudes."""
     size: int = 0
+    whole: bool = False
+    """`least` and `total` are wanted. They take most of the time, and few operators need them."""
 
     def add(self, array: np.ndarray) -> None:
-        sizes = np.abs(array)
-        if not np.isfinite(top := sizes.max(initial=0)):  # FP16 has infinities too
-            sizes = sizes[np.isfinite(sizes)]
-            top = sizes.max(initial=0)
-        self.highest, self.total = max(self.highest, float(top)), max(self.total, float(sizes.sum(dtype=np.float64)))
-        self.least, self.size = (
-            min(self.least, float(sizes.min(initial=np.inf, where=sizes > 0))),
-            max(self.size, array.size),
-        )
+        if not np.isfinite(top := max(array.max(initial=0), -array.min(initial=0))):  # FP16 has infinities too
+            top = np.abs(array[np.isfinite(array)]).max(initial=0)
+        self.highest, self.size = max(self.highest, float(top)), max(self.size, array.size)
+        if self.whole:
+            sizes = np.abs(array[np.isfinite(array) & (array != 0)])
+            self.total = max(self.total, float(sizes.sum(dtype=np.float64)))
+            self.least = min(self.least, float(sizes.min(initial=np.inf)))
 
     @property
     def fits(self) -> bool:
@@ -64,12 +59,18 @@ def measure(model: ir.Model, samples: Iterable[Sample]) -> dict[str, Range]:
     graph = model.graph
     values = [value for node in graph for value in node.outputs] + list(graph.inputs)
     found = {value.name: Range() for value in values if nodes.is_tensor(value, FLOAT)}
-    for tensors in layers.watch(model, found, samples):
+    watched, weights = set(found), [value for value in graph.initializers.values() if value.dtype == FLOAT]
+    found |= {value.name: Range() for value in weights}
+    for node in graph:
+        if node.op_type in _REARRANGING and node.inputs[0].name in found:
+            found[node.outputs[0].name] = found[node.inputs[0].name]
+            watched.discard(node.outputs[0].name)
+        for value in filter(None, node.inputs) if node.op_type in {*_SUMMING, *_STEEP_NEAR_ZERO} else ():
+            found.get(value.name, Range()).whole = True
+    constants = {value.name: value.const_value for value in weights}
+    for tensors in itertools.chain(layers.watch(model, watched, samples), [constants]):
         for name, array in tensors.items():
-            found[name].add(array)
-    for name, value in graph.initializers.items():
-        if value.dtype == FLOAT:
-            found.setdefault(name, Range()).add(value.const_value.numpy())
+            found[name].add(np.asarray(array))
     return found
 
 

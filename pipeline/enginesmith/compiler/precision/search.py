@@ -25,6 +25,8 @@ class Task(NamedTuple):
     keep_fp32: list[str]
     data: Bundle
     statistics: Path | None
+    work: dict[str, int]
+    unsafe: list[str]
     search_seconds: float
     max_drop: float | None
     thorough: bool

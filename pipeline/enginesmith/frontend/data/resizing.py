@@ -13,14 +13,14 @@ import numpy as np
 from enginesmith.core.records import Point, Signature
 from enginesmith.core.samples import Arrays, Sample, SampleSet, generate, joined, point_of
 from enginesmith.frontend.data.datasets import splits_by_row
-from enginesmith.frontend.export.references import every_size
+from enginesmith.frontend.export.references import MOST_WORK, every_size
 from enginesmith.measure.comparison import FEWEST_ROWS, Run
 
 _FEWEST_VALUES, _MOST_ROWS = 32, 16  # a small output needs more samples for a steady average
 _MOST_SWEPT = 1 << 18  # values in and out, over all the further sizes
 
 
-def write(run: Run, signature: Signature, points: list[Point], data: Path, folder: Path) -> None:
+def write(run: Run, weights: int, signature: Signature, points: list[Point], data: Path, folder: Path) -> None:
     """`resized` comes from the held-out set and judges. `stretched` comes from the calibration set and joins it."""
     held, calibration = (SampleSet(data / role) for role in ("held_out", "calibration"))
     resized, stretched = (SampleSet(folder / role) for role in ("resized", "stretched"))
@@ -40,21 +40,21 @@ def write(run: Run, signature: Signature, points: list[Point], data: Path, folde
             few = point | ({batch: signature.dims[batch].sizes[:2][-1]} if batch else {})
             for inputs in itertools.islice(_calls(signature, calibration, few), FEWEST_ROWS):
                 stretched.add(Sample(_answered(run, signature, inputs, few).inputs, kind="calibration"))
-    for point in _further(signature, points, held):
+    for point in _further(signature, points, held, weights):
         with contextlib.suppress(Exception):  # the model itself refuses this size
             judge(point)
 
 
-def _further(signature: Signature, points: list[Point], held: SampleSet) -> list[Point]:
-    """Every other value of each size, if they are small and together cost no more than twice the held-out set."""
-    further = [point for point in every_size(signature.dims, combined=False) if point not in points]
-    values = sum(
-        math.ceil(FEWEST_ROWS / signature.count(point)) * math.prod(spec.at(point))
-        for point in further
-        for spec in signature.inputs
-    )
+def _further(signature: Signature, points: list[Point], held: SampleSet, weights: int) -> list[Point]:
+    """Each combination of sizes, or else each value of each size, if they are small and cost little to run."""
     inputs, outputs = np.sum([[sum(x.size for x in side.values()) for side in (s.inputs, s.outputs)] for s in held], 0)
-    return further if values <= 2 * inputs and values * (1 + outputs / inputs) <= _MOST_SWEPT else []
+    for combined in (True, False):
+        further = [point for point in every_size(signature.dims, combined) if point not in points]
+        calls = [point for point in further for _ in range(0, FEWEST_ROWS, signature.count(point))]
+        values = sum(math.prod(spec.at(point)) for point in calls for spec in signature.inputs)
+        if values <= max(2 * inputs, MOST_WORK / max(weights, 1)) and values * (1 + outputs / inputs) <= _MOST_SWEPT:
+            return further
+    return []
 
 
 def _answered(run: Run, signature: Signature, inputs: Arrays, point: Point) -> Sample:

@@ -90,6 +90,9 @@ class OnnxSubject:
 
     shaken = run
 
+    def weight_count(self) -> int:
+        return files.weight_bytes(self.model) // 4
+
     def weights_hash(self) -> str:
         return self._hash
 
@@ -98,7 +101,7 @@ def export(subject: OnnxSubject, options: Export, max_error: float | dict[str, f
     model, signature = subject.model, subject.signature
     _refuse_randomness(model)
     references = References(signature, folder, subject.run, subject.run)
-    references.gather(shape_points(signature.dims), files.weight_bytes(model) // 4)
+    references.gather(shape_points(signature.dims), subject.weight_count())
 
     ports = {value.name: value for value in model.graph.outputs}
     model.graph.outputs[:] = [ports[name] for name in subject.selection]

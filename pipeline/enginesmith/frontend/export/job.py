@@ -15,7 +15,7 @@ from enginesmith.compiler.graphs import files, tidying
 from enginesmith.config.schema import Export
 from enginesmith.core.errors import EnginesmithError
 from enginesmith.core.records import Exported, Point, Repair, Signature
-from enginesmith.core.samples import corner, generate, shape_points
+from enginesmith.core.samples import Arrays, corner, generate, shape_points
 from enginesmith.frontend.export import finishing, guards, probe, purity, refusals, routes
 from enginesmith.frontend.export.references import References, cannot_run
 from enginesmith.frontend.export.state import Snapshot
@@ -29,16 +29,25 @@ Captured = tuple[routes.Doubts, set[tuple[str, int]], str | None]  # with the da
 def export(subject: Subject, options: Export, max_error: float | dict[str, float] | None, folder: Path) -> Exported:
     signature, weights_hash, fresh = subject.signature, subject.weights_hash(), Snapshot(subject.model)
     workers.progress("running PyTorch")
-    seen, graph = _examine(subject, fresh), folder / files.GRAPH
-    references, order = (
-        References(signature, folder, subject.run, subject.shaken),
-        options.routes or _useful_routes(subject),
-    )
+    calls, graph = _calls(signature), folder / files.GRAPH
+    seen = probe.combine(*(_observed(subject, fresh, *call) for call in calls[::2]))
+    references = References(signature, folder, subject.run, subject.shaken)
+    order = options.routes or _useful_routes(subject)
     capture = functools.partial(_capture, subject, seen, fresh, options, graph)
     failures: dict[str, EnginesmithError] = {}
-    with workers.meanwhile(functools.partial(capture, order[0], _traceable(signature))) as first:
-        torch.set_num_threads(max(torch.get_num_threads() - 1, 1))  # the capture has one core
-        references.gather(shape_points(signature.dims), sum(one.numel() for one in subject.model.parameters()))
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+    with (
+        workers.meanwhile(functools.partial(capture, order[0], _traceable(signature))) as first,
+        workers.meanwhile(
+            lambda: purity.check(subject, fresh, calls[0][1], [x for _, x in calls[1:]])
+        ) as refuse_impure,
+    ):
+        torch.set_num_threads(max(threads - 2, 1))
+        try:
+            references.gather(shape_points(signature.dims), subject.weight_count())
+        finally:
+            refuse_impure()
         early = [first]
 
         def captured(route: str, point: Point) -> Captured:
@@ -72,27 +81,28 @@ def export(subject: Subject, options: Export, max_error: float | dict[str, float
     )
 
 
-def _examine(subject: Subject, fresh: Snapshot) -> probe.Observed:
-    signature, rng = subject.signature, np.random.default_rng(2)
-    small = corner(signature.dims, "min")
-    large = corner(signature.dims, "max") | {
-        n: d.sizes[:2][-1] for n, d in signature.dims.items() if n == signature.batch
-    }
-    inputs, *others = (generate(signature, point, rng) for point in (small, small, large))
-    for point, sample in ((small, inputs), (large, others[1])):
+def _calls(signature: Signature) -> list[tuple[Point, Arrays]]:
+    """Two at the smallest sizes, and one at the largest with a small batch."""
+    rng, small, large = np.random.default_rng(2), corner(signature.dims, "min"), corner(signature.dims, "max")
+    large |= {name: dim.sizes[:2][-1] for name, dim in signature.dims.items() if name == signature.batch}
+    return [(point, generate(signature, point, rng)) for point in (small, small, large)]
+
+
+def _observed(subject: Subject, fresh: Snapshot, point: Point, inputs: Arrays) -> probe.Observed:
+    try:
+        return probe.observe(subject, inputs)
+    except Exception:  # a plain call finds out whether the model needs a GPU's tensors made on the CPU
+        fresh.restore()
         try:
-            subject.run(sample)
+            subject.run(inputs)
         except EnginesmithError:
             raise
         except Exception as error:
             raise cannot_run(point, error) from error
         fresh.restore()
-    purity.check(subject, fresh, inputs, others)
-    observed = []
-    for sample in (inputs, others[1]):
-        observed.append(probe.observe(subject, sample))
+        return probe.observe(subject, inputs)
+    finally:
         fresh.restore()
-    return probe.combine(*observed)
 
 
 def _useful_routes(subject: Subject) -> list[str]:

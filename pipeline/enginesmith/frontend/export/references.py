@@ -36,7 +36,7 @@ _EDGE_MARGIN = 100  # flat inputs make norms divide rounding errors by each othe
 _FEWEST_VALUES = 8  # at each position of an output, to tell its parts
 _MOST_KEPT = 1 << 22  # values of one output, to tell its parts
 # Integer arithmetic can be wrong for one value in a thousand, so such inputs get this many values, work allowing.
-_INTEGERS, _MOST_CALLS, _MOST_WORK = 20_000, 1000, 2e10
+_INTEGERS, _MOST_CALLS, MOST_WORK = 20_000, 1000, 2e10
 _MOST_SIZES, _MOST_SWEPT = 64, 1 << 20  # further points, and their values in and out
 
 
@@ -113,7 +113,7 @@ class References:
             point |= {signature.batch: signature.dims[signature.batch].sizes[:8][-1]} if signature.batch else {}
             fewest = min(math.prod(spec.at(point)) for spec in wide)
             work = sum(math.prod(spec.at(point)) for spec in signature.inputs) * max(weights, 1000)
-            calls = max(calls, min(_INTEGERS // fewest, _MOST_CALLS, int(_MOST_WORK // work)))
+            calls = max(calls, min(_INTEGERS // fewest, _MOST_CALLS, int(MOST_WORK // work)))
         alike, stored = collections.defaultdict(list), 0
         for _ in range(calls):
             if sample := self._steady(point):
@@ -130,7 +130,7 @@ class References:
         for point in (point for point in every_size(self.signature.dims) if point not in self._points):
             values = sum(math.prod(spec.at(point)) for spec in self.signature.inputs)
             work, stored = work + values * max(weights, 1000), stored + values
-            if work > _MOST_WORK or stored > _MOST_SWEPT:
+            if work > MOST_WORK or stored > _MOST_SWEPT:
                 return
             if sample := self._steady(point):
                 if (stored := stored + sum(x.size for x in sample.outputs.values())) > _MOST_SWEPT:

@@ -98,4 +98,4 @@ def _same(a: Any, b: Any) -> bool:
 
 
 def _same_values(live: Any, saved: Any) -> bool:
-    return bool(live.shape == saved.shape and ((live == saved) | (live != live)).all())
+    return bool(live.shape == saved.shape and ((live == saved).all() or ((live == saved) | (live != live)).all()))

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from enginesmith.config.schema import HUBS, Blueprint
-from enginesmith.core import usercode
+from enginesmith.core import host, usercode
 from enginesmith.core.errors import ConfigError, EnginesmithError, listing, suggest
 from enginesmith.core.samples import Arrays, corner, generate
 from enginesmith.frontend.sources import checkpoints, factory, random_weights, ranges, saved, tables
@@ -213,6 +213,9 @@ class Subject(torch.nn.Module):
             for hook in hooks:
                 hook.remove()
 
+    def weight_count(self) -> int:
+        return sum(one.numel() for one in self.model.parameters())
+
     def weights_hash(self) -> str:
         digest = hashlib.sha256()
         for tensor in self.model.state_dict().values():
@@ -234,7 +237,7 @@ def bequeath(config: Blueprint) -> None:
 
 def inherited(config: Blueprint) -> Subject:
     subject, threads = _BEQUEATHED[0] if _BEQUEATHED else (Subject(config), torch.get_num_threads())
-    torch.set_num_threads(threads)
+    torch.set_num_threads(min(threads, host.cores()))
     return subject
 
 

@@ -51,6 +51,7 @@ def redirected(files: Collection[str], hook: Callable[[Any], Any]) -> Iterator[N
     gc.unfreeze()  # a worker freezes what it inherits, the model's functions too, and frozen objects are not listed
     functions = (item for item in gc.get_objects() if type(item) is FunctionType and item.__code__.co_filename in files)
     swaps = [(f, f.__code__, twin) for f in functions if (twin := twins.get(_identity(f.__code__)))]
+    gc.freeze()
     setattr(builtins, _HOOK, hook)
     for function, _, twin in swaps:
         function.__code__ = twin
