@@ -174,11 +174,8 @@ class Cache:
             reads = reads or Reads()
             groups = {"file": reads.files, "listing": reads.listings, "variable": reads.variables}
             names = [f"{kind}:{name}" for kind, group in groups.items() for name in sorted(group)]
-            prints = {
-                name: self._fingerprint(name)
-                for name in names
-                if not Path(name.partition(":")[2]).is_relative_to(self.root)
-            }
+            outside = (name for name in names if not Path(name.partition(":")[2]).is_relative_to(self.root))
+            prints = {name: self._fingerprint(name) for name in outside}
             for file in filter(os.path.isfile, reads.files):
                 own = os.path.realpath(file) in reads.arrived
                 if os.path.getmtime(file) > self._opened and f"file:{file}" in prints and not own:

@@ -81,10 +81,8 @@ def execute(
     if config.benchmark and config.benchmark.pytorch and config.model.kind != "onnx":
         _time_eager(run, config, config.benchmark, done)
     ranking.conclude(report)
-    report.seconds, done.exit_status = (
-        round(time.monotonic() - start, 1),
-        done.exit_status * (report.status != "passed"),
-    )
+    report.seconds = round(time.monotonic() - start, 1)
+    done.exit_status = 0 if report.status == "passed" else done.exit_status
     done.files |= {key: path for name, results in found.items() for key, path in results.files(name).items()}
     done.files["deploy.log"] = run.log
     return done

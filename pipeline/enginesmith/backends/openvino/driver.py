@@ -127,14 +127,8 @@ def inner_tensors(artifact: Path, setup: Setup, names: Collection[str], inputs: 
     import openvino as ov
 
     model = ov.Core().read_model(artifact)
-    model.add_outputs(
-        [
-            port
-            for op in model.get_ordered_ops()
-            for port in op.outputs()
-            if op.get_type_name() != "Result" and port.names & set(names)
-        ]
-    )
+    ports = (port for op in model.get_ordered_ops() if op.get_type_name() != "Result" for port in op.outputs())
+    model.add_outputs([port for port in ports if port.names & set(names)])
     return open_artifact(model, setup)(inputs)
 
 

@@ -53,12 +53,7 @@ def simplify(model: ir.Model, fuse: bool = False) -> None:
     placed = {value.name: node.metadata_props for node in nodes.walk(model) for value in node.outputs}
     if fuse:
         for node in nodes.walk(model):  # a product with a batch norm folded in is still known as the product
-            product = (
-                nodes.made_by(node.inputs[0], "Conv", "ConvTranspose", "Gemm")
-                if node.op_type == "BatchNormalization"
-                else None
-            )
-            if product is not None:
+            if node.op_type == "BatchNormalization" and (product := nodes.made_by(node.inputs[0], *_PRODUCTS)):
                 node.metadata_props.update(product.metadata_props)
         optimizer.optimize_ir(model, should_fold=should_fold)
         _adopt_constants(model)
@@ -88,30 +83,18 @@ def _fold_static_sizes(model: ir.Model) -> None:
     """One size picked from a shape is a constant if that axis is static, however dynamic the others are."""
     for node in list(nodes.walk(model)):
         shape = nodes.made_by(node.inputs[0], "Shape") if node.op_type == "Gather" else None
-        if (
-            shape is not None
-            and (known := nodes.sizes(shape.inputs[0]))
-            and (index := nodes.constant(node.inputs[1])) is not None
-        ):
+        known = nodes.sizes(shape.inputs[0]) if shape else None
+        if shape and known and (index := nodes.constant(node.inputs[1])) is not None:
             picked = np.array(known[nodes.attribute(shape, "start") : nodes.attribute(shape, "end")], object)[index]
             if None not in np.ravel(picked):
                 g = Builder(model, node)
                 g.replace(node, g.constant(np.asarray(picked, np.int64)))
 
 
+_PRODUCTS = ("Conv", "ConvTranspose", "Gemm")
 # Operators whose result is no larger than their inputs, so that folding them over weights costs no space.
-_SHRINKING = {
-    "Reshape",
-    "Transpose",
-    "Squeeze",
-    "Unsqueeze",
-    "Slice",
-    "Concat",
-    "Neg",
-    "Sqrt",
-    "ReduceL2",
-    "ReduceMean",
-}
+_SHRINKING = {"Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Concat"}
+_SHRINKING |= {"Neg", "Sqrt", "ReduceL2", "ReduceMean"}
 
 
 def keep_locations(model: ir.Model, root: str = "") -> None:

@@ -53,16 +53,11 @@ def score_products(model: ir.Model) -> list[ir.Node]:
 def multiply_adds(model: ir.Model, bundle: Bundle) -> dict[str, int]:
     """For each product in the graph, attention's included, on one batch."""
     products = [node for node in model.graph if node.op_type in (*PRODUCTS, "LSTM", "GRU", "RNN")]
-    values = [
-        value for node in products for value in (*node.inputs[:2], node.outputs[0]) if not nodes.is_constant(value)
-    ]
-    seen = next(layers.watch(model, {value.name for value in values}, bundle.data("calibration", "stretched")))
-    counts = {}
-    for node in products:
-        a, b, result = (
-            seen[v.name].shape if v.name in seen else tuple(nodes.sizes(v) or ())
-            for v in (*node.inputs[:2], node.outputs[0])
-        )
+    ports = {node: (*node.inputs[:2], node.outputs[0]) for node in products}
+    names = {value.name for values in ports.values() for value in values if not nodes.is_constant(value)}
+    seen, counts = next(layers.watch(model, names, bundle.data("calibration", "stretched"))), {}
+    for node, values in ports.items():
+        a, b, result = (seen[v.name].shape if v.name in seen else tuple(nodes.sizes(v) or ()) for v in values)
         if node.op_type in ("Conv", "ConvTranspose"):
             counts[node.name] = math.prod(result if node.op_type == "Conv" else a) * math.prod(b[1:])  # type: ignore[arg-type]
         elif node.op_type in PRODUCTS:
@@ -93,11 +88,8 @@ class Statistics:
         if rows is None:
             return
         if self.count and rows.shape[1] != len(self.low):  # a dynamic axis: treat it as one channel
-            self.low, self.high, self.total = (
-                self.low.min(keepdims=True),
-                self.high.max(keepdims=True),
-                self.total.mean(keepdims=True),
-            )
+            self.low, self.high = self.low.min(keepdims=True), self.high.max(keepdims=True)
+            self.total = self.total.mean(keepdims=True)
             self.rows, rows = self.rows[:, :1].copy(), rows.reshape(-1, 1)
             self.peaks = self.peaks.max(1, keepdims=True)
         if not self.count:

@@ -95,15 +95,11 @@ class Search:
     @property
     def best(self) -> Attempt:
         """Within the aim, the least work left in float and then the least error. Short of it, the least error."""
-        return min(
-            self.attempts,
-            key=lambda one: (
-                one.share < LEAST_SHARE,
-                max(one.error, self.aim),
-                self.share(one.kept),
-                one.weighed_error,
-            ),
-        )
+
+        def demerits(one: Attempt) -> tuple[float, ...]:
+            return one.share < LEAST_SHARE, max(one.error, self.aim), self.share(one.kept), one.weighed_error
+
+        return min(self.attempts, key=demerits)
 
     @property
     def best_own_recipe(self) -> qdq.Recipe:
@@ -158,19 +154,9 @@ class Search:
         self.maker(best.recipe).save(made, folder)
         in_float = [name for name in self.work if name in best.kept | self.pinned]
         result.keep_fp32 = layers.labels(self.model, in_float, self.layers)
-        result.int8_share, result.error, result.seconds = (
-            best.share,
-            min(best.error, 1e30),
-            round(self.clock.elapsed, 1),
-        )
-        result.cut_short = self.clock.cut_short
-        result.tried = [
-            {
-                "recipe": one.recipe.name,
-                "layers_in_float": len(one.kept),
-                "error": min(one.error, 1e30),
-                "int8_share": one.share,
-            }
-            for one in self.attempts
-        ]
+        result.int8_share, result.error = best.share, min(best.error, 1e30)
+        result.seconds, result.cut_short = round(self.clock.elapsed, 1), self.clock.cut_short
+        for one in self.attempts:
+            figures = {"layers_in_float": len(one.kept), "error": min(one.error, 1e30), "int8_share": one.share}
+            result.tried.append({"recipe": one.recipe.name, **figures})
         return result

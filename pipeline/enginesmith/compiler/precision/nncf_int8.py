@@ -22,17 +22,8 @@ MOST_BATCHES = 32
 _PRODUCTS = {"Convolution", "GroupConvolution", "ConvolutionBackpropData", "GroupConvolutionBackpropData", "MatMul"}
 _PRODUCTS |= {"LSTMSequence", "GRUSequence"}
 _MOVES = {"Reshape", "Transpose", "Gather", "Squeeze", "Unsqueeze", "StridedSlice", "Slice", "Split", "VariadicSplit"}
-_MOVES |= {
-    "MaxPool",
-    "Concat",
-    "Pad",
-    "Broadcast",
-    "Interpolate",
-    "ReduceMax",
-    "ShuffleChannels",
-    "DepthToSpace",
-    "Convert",
-}
+_MOVES |= {"MaxPool", "Concat", "Pad", "Broadcast", "Interpolate", "ReduceMax"}
+_MOVES |= {"ShuffleChannels", "DepthToSpace", "Convert"}
 
 
 @dataclass(frozen=True)
@@ -49,12 +40,8 @@ class Nncf:
     def __init__(self, task: Task, model: ir.Model) -> None:
         self.graph, self.model, self.setup, self.bundle = task.graph, model, task.setup, task.data
         self._results = {node.name: node.outputs[0].name for node in model.graph}
-        products = {node.op_type for node in model.graph}
-        self.recipe = (
-            TRANSFORMER
-            if {"MatMul", "LayerNormalization"} <= products or {"MatMul", "Softmax"} <= products
-            else CONVOLUTIONAL
-        )
+        kinds = {node.op_type for node in model.graph}
+        self.recipe = TRANSFORMER if "MatMul" in kinds and kinds & {"LayerNormalization", "Softmax"} else CONVOLUTIONAL
 
     def make(self, recipe: Recipe, kept: Collection[str]) -> Any:
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]  # NNCF would spend seconds importing it
@@ -89,10 +76,8 @@ class Nncf:
             ops = [makers[self._results[name]]] if self._results[name] in makers else []
             while ops and len(ops) < 4 and ops[-1].get_type_name() in ("Add", "Multiply", "Transpose", "Reshape"):
                 source = ops[-1].input_value(0)
-                if source.names & set(self._results.values()) or source.get_node().get_type_name() in (
-                    "Parameter",
-                    "Constant",
-                ):
+                given = source.get_node().get_type_name() in ("Parameter", "Constant")
+                if given or source.names & set(self._results.values()):
                     break
                 ops.append(source.get_node())
             found[name] = ops

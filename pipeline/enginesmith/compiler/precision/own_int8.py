@@ -30,12 +30,8 @@ class Qdq:
 
     def __init__(self, task: Task, model: ir.Model) -> None:
         assert task.form.grids is not None and task.statistics is not None
-        self.task, self.model, self.form, self.statistics = (
-            task,
-            model,
-            task.form.grids,
-            calibration.load(task.statistics),
-        )
+        self.task, self.model, self.form = task, model, task.form.grids
+        self.statistics = calibration.load(task.statistics)
         self.layers = [node.name for node in calibration.weighted_layers(model)]
         self.scores = [node.name for node in calibration.score_products(model)] if self.form.integer_scores else []
         self.in_half: Collection[str] = ()

@@ -132,12 +132,8 @@ class Quantiser:
             factor = self._memory[readers_key]
             norm, g = nodes.made_by(value, "LayerNormalization"), Builder(self.model, group[0])
             affine = [] if norm is None else [one for one in norm.inputs[1:] if one is not None]
-            if (
-                affine
-                and len(value.uses()) == len(group)
-                and not value.is_graph_output()
-                and all(map(nodes.is_constant, affine))
-            ):
+            unshared = len(value.uses()) == len(group) and not value.is_graph_output()
+            if affine and unshared and all(map(nodes.is_constant, affine)):
                 for index, one in enumerate(affine, 1):
                     norm.replace_input_with(index, g.constant(nodes.constant(one) / factor))  # type: ignore[union-attr]
                 smoothed = value
@@ -160,10 +156,8 @@ class Quantiser:
 
     def _activation(self, g: Builder, value: ir.Value) -> Any:
         if value not in self._pairs:
-            seen, factor = (
-                self.statistics[self._origins.get(value, value.name)],
-                self._factors.get(value, np.float32(1)),
-            )
+            seen = self.statistics[self._origins.get(value, value.name)]
+            factor = self._factors.get(value, np.float32(1))
             low, high, rows = min((seen.low / factor).min(), 0), max((seen.high / factor).max(), 0), seen.rows / factor
             symmetric = self._without_zero_point(value, low, high)
             scale, zero = self._grid(low, high, symmetric)
@@ -209,15 +203,8 @@ class Quantiser:
                 )
                 self._memory[key] = np.moveaxis(rounded.reshape(moved.shape), 0, 1 - axis).astype(np.int8)
             levels = self._memory[key]
-        node.replace_input_with(
-            1,
-            g.DequantizeLinear(
-                g.constant(levels.astype(np.int8)),
-                g.constant(scale),
-                g.constant(np.zeros(scale.shape, np.int8)),
-                axis=axis,
-            ),
-        )
+        stored = levels.astype(np.int8), scale, np.zeros(scale.shape, np.int8)
+        node.replace_input_with(1, g.DequantizeLinear(*map(g.constant, stored), axis=axis))
         if self.recipe.correction and node.op_type != "ConvTranspose":
             divisor, grid = 1 if factor is None else factor, (nodes.constant(x) for x in self._pairs[source][1:])
             # Most of a GELU's results are a little under zero, and all of those round up.

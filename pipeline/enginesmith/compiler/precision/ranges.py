@@ -84,33 +84,24 @@ def unsafe_nodes(model: ir.Model, ranges: dict[str, Range]) -> set[str]:
         tiny = any(nodes.is_constant(x) and x.name in risky and ranges[x.name].highest < 1 for x in node.inputs)
         if (tiny and node.op_type in ("Add", "Max", "Clip")) or (node.op_type in _CARRYING and given[0] in guarded):
             guarded.add(result)
-        if (
-            node.op_type in _STEEP_NEAR_ZERO
-            and ranges.get(name := given[_STEEP_NEAR_ZERO[node.op_type]], Range()).least < LOWEST
-        ):
-            risky.add(name)
-        if (
-            node.op_type == "Cast"
-            and not node.inputs[0].dtype.is_floating_point()
-            and ranges.get(result, Range()).highest > EXACT_INTEGERS
-        ):
+        steep = given[_STEEP_NEAR_ZERO[node.op_type]] if node.op_type in _STEEP_NEAR_ZERO else ""
+        if ranges.get(steep, Range()).least < LOWEST:
+            risky.add(steep)
+        from_integers = node.op_type == "Cast" and not node.inputs[0].dtype.is_floating_point()
+        if from_integers and ranges.get(result, Range()).highest > EXACT_INTEGERS:
             risky.add(result)
         count = max(ranges.get(result, Range()).size, 1)
         if (
             node.op_type in _ALWAYS
             or (node.op_type in _SCATTERING and nodes.attribute(node, "reduction", "none") != "none")
-            or not any(
-                value in live for value in node.outputs
-            )  # sizes and tables are cheap, and often need their digits
+            or live.isdisjoint(node.outputs)  # sizes and tables are cheap, and often need their digits
             or (node.op_type in _SQUARING and first.highest**2 > HIGHEST)
             or (node.op_type in _SUMMING and (first.total / count > HIGHEST or first.size / count > LONG_SUM))
         ):
             kept.add(node.name)
     risky |= guarded
     return kept | {
-        node.name
-        for node in model.graph
-        if any(x is not None and x.name in risky for x in (*node.inputs, *node.outputs))
+        node.name for node in model.graph if any(x and x.name in risky for x in (*node.inputs, *node.outputs))
     }
 
 

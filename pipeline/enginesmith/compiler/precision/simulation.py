@@ -24,12 +24,8 @@ def with_rounding(model: ir.Model) -> bool:
     """Turn each FP16 tensor into an FP32 one that is rounded to FP16. False if there is none."""
     tidying.infer_types(model)
     graph = model.graph
-    if any(
-        nodes.is_tensor(value, HALF)
-        for node in graph
-        if nodes.subgraphs(node)
-        for value in (*node.inputs, *node.outputs)
-    ):
+    ports = (value for node in graph if nodes.subgraphs(node) for value in (*node.inputs, *node.outputs))
+    if any(nodes.is_tensor(value, HALF) for value in ports):
         return False
     halves = [value for node in graph for value in node.outputs if nodes.is_tensor(value, HALF)]
     if not halves:
@@ -60,20 +56,8 @@ def with_rounding(model: ir.Model) -> bool:
 
 
 # These only move values that are rounded already.
-_EXACT = {
-    "Reshape",
-    "Transpose",
-    "Gather",
-    "Slice",
-    "Concat",
-    "Split",
-    "Squeeze",
-    "Unsqueeze",
-    "Expand",
-    "Relu",
-    "MaxPool",
-    "Pad",
-}
+_EXACT = {"Reshape", "Transpose", "Gather", "Slice", "Concat", "Split", "Squeeze", "Unsqueeze", "Expand", "Pad"}
+_EXACT |= {"Relu", "MaxPool"}
 
 
 def _dequantise_weights(model: ir.Model) -> None:

@@ -103,10 +103,8 @@ class References:
 
     def _add_drawn(self, weights: int) -> None:
         """More random calls, for integer inputs and for outputs that have shown too few values."""
-        signature, shown = (
-            self.signature,
-            [[x.size / max(x.shape, default=1) for x, _ in one] for one in self._seen.values()],
-        )
+        signature = self.signature
+        shown = [[x.size / max(x.shape, default=1) for x, _ in one] for one in self._seen.values()]
         point = corner(signature.dims, "opt")
         calls = max((math.ceil((_FEWEST_VALUES - sum(one)) / one[0]) for one in shown if one), default=0)
         if wide := [spec for spec in signature.inputs if "int" in spec.dtype and bounds(spec)[1] - bounds(spec)[0] > 1]:
