@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from enginesmith.compiler.support.ranges import PAST_24, PAST_31, PAST_53
 from onnx import TensorProto, helper
-from operator_cases import Case, make
+from operator_cases import Case, dynamic, make
 
 COUNT = 2048
 _PAIRS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Min", "Max", "Sub")
@@ -56,6 +56,8 @@ def _cases(dtype: str, bits: int) -> Iterator[Case]:
     yield from (case(op, x) for op in ("Neg", "Abs", "Sign", "Relu", "BitwiseNot", "Identity"))
     yield case("Clip", x, -large(), large())
     yield case("Where", rng.random(COUNT) > 0.5, x, near, live=3)
+    fused = [helper.make_node("Not", ["c"], ["d"]), helper.make_node("Where", ["d", "a", "b"], ["y"])]
+    yield dynamic(make(f"large_Where_after_Not_{dtype}_{bits}", fused, 20, {"c": x > 0, "a": x, "b": near}, {}))
     yield from (case(op, large(64, 4, spare=2), [1]) for op in ("ReduceSum", "ReduceL1"))
     yield case("ReduceMean", large(64, 4, spare=2) // 4 * 4, [1])
     yield case("ReduceProd", small(2 ** (bits // 2 - 1), 2 ** (bits // 2), 64, 2), [1])

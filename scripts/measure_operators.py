@@ -164,7 +164,7 @@ def with_values(table: Matrix, cases: list[tuple[str, Case]], outcomes: dict[str
     for past in LIMITS:
         seen = collections.defaultdict(list)
         for case in (case for limit, case in cases if limit == past and outcomes[case.name] != "unsupported"):
-            seen[case.proto.graph.node[0].op_type].append(outcomes[case.name])
+            seen[case.proto.graph.node[-1].op_type].append(outcomes[case.name])
         wrong = {op: statuses.count("wrong results") for op, statuses in seen.items()}
         if sum(map(bool, wrong.values())) > 0.9 * len(seen):
             entries.insert(

@@ -5,12 +5,13 @@ from __future__ import annotations
 import itertools
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
+import torch
 from enginesmith.backends.onnxruntime import driver as onnxruntime
 from enginesmith.compiler.graphs import files, nodes, tidying
 from enginesmith.compiler.support.traits import traits
@@ -86,6 +87,15 @@ def make(name: str, body: list[Any], opset: int, inputs: Arrays, fixed: Arrays, 
     proto.graph.output.extend(info(*item) for item in expected.items())
     random = body[0].op_type.startswith(_NO_ANSWER) or "training_dropout" in name
     return Case(name, proto, inputs, None if random else expected)
+
+
+def dynamic(case: Case) -> Case:
+    """With a first axis of unknown size, for which OpenVINO picks other kernels."""
+    (proto := onnx.ModelProto()).CopyFrom(case.proto)
+    for port in (*proto.graph.input, *proto.graph.output):
+        for axis in port.type.tensor_type.shape.dim[:1]:
+            axis.dim_param = f"rows_of_{port.name}"
+    return replace(case, name=f"{case.name}_dynamic", proto=proto)
 
 
 def _usual_opset(model: onnx.ModelProto) -> int | None:
@@ -195,7 +205,13 @@ def probes() -> Iterator[Case]:
             yield probe(op, image, kernel_shape=[2] * rank)
             yield probe(op, image, kernel_shape=[3] * rank, strides=[2] * rank, ceil_mode=1)
         yield probe("AveragePool", image, kernel_shape=[3] * rank, pads=[1] * 2 * rank, count_include_pad=1)
+        uneven = {"kernel_shape": [3] * rank, "strides": [2] * rank, "pads": [1] * 2 * rank, "ceil_mode": 1}
+        case = probe("AveragePool", image, **uneven, count_include_pad=1)
+        # The reference evaluator also counts what lies beyond the padding, and PyTorch does not.
+        pool = getattr(torch.nn.functional, f"avg_pool{rank}d")
+        yield replace(case, expected={"y0": pool(torch.from_numpy(image), 3, 2, 1, ceil_mode=True).numpy()})
         yield probe("InstanceNormalization", image, real(4), real(4))
+    yield dynamic(probe("Div", np.arange(256, dtype=np.uint8), np.uint8(7)))  # a rounded quotient shows here
     for shape in ((3, 4), (3, 4, 5), (2, 4, 3, 3, 3)):
         yield probe("BatchNormalization", real(*shape), real(4), real(4), real(4), real(4) + 2)
     for rank in (2, 3):

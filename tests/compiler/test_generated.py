@@ -80,3 +80,21 @@ def test_masked_attention_that_is_read_at_one_token_compiles_on_openvino(project
                 return F.scaled_dot_product_attention(q, k, v, seen).transpose(1, 2).flatten(2)[:, 0].tanh()
     """)
     project.assert_faithful(project.deploy(["openvino"], inputs={"x": {"shape": ["batch", 35, 4]}}))
+
+
+def test_what_openvino_gets_wrong_at_some_sizes_or_values_is_rewritten(project):
+    project.model("""
+        class Model(nn.Module):
+            def forward(self, x, k, u):
+                pooled = F.avg_pool2d(x, 3, 2, 1, ceil_mode=True)
+                return pooled, torch.where((k > 9) & (k.flip(0) < 99), k - 7, k), u // 7
+    """)
+    large = {"shape": ["width"], "dtype": "int32", "range": [-(2**30), 2**30]}
+    inputs = {"x": {"shape": [1, 2, 5, "width"]}, "k": large, "u": {"shape": [9], "dtype": "uint8"}}
+    report = project.deploy(["openvino"], inputs=inputs, dims={"width": {"min": 3, "opt": 9, "max": 12}})
+    project.assert_faithful(report)
+    assert {finding.rewrite for finding in report.findings} == {
+        "pool_by_gathering",
+        "select_by_products",
+        "uint8_as_int32",
+    }

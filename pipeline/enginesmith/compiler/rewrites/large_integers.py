@@ -17,7 +17,9 @@ _SHORT = 1 - 2**-21  # takes off more than the four roundings of a quotient can 
 
 def for_gap(node: ir.Node, when: tuple[str, ...]) -> list[Rewrite]:
     rules = [sum_exactly, extreme_by_index, power_by_products, relu_by_max] if {PAST_24, PAST_53} & set(when) else []
-    return [rule for rule in rules + [divide_exactly] * (PAST_24 in when) if node.op_type in rule.ops]
+    return [
+        rule for rule in rules + [divide_exactly, select_by_products] * (PAST_24 in when) if node.op_type in rule.ops
+    ]
 
 
 @rewrite("Div", "Mod")
@@ -69,6 +71,13 @@ def power_by_products(g: Builder, node: ir.Node) -> Any:
 @rewrite("Relu")
 def relu_by_max(g: Builder, node: ir.Node) -> Any:
     return g.Max(node.inputs[0], 0)
+
+
+@rewrite("Where")
+def select_by_products(g: Builder, node: ir.Node) -> Any:
+    condition, chosen, other = node.inputs
+    mask = g.cast(condition, chosen.dtype)
+    return chosen * mask + other * (1 - mask)
 
 
 def _axes(g: Builder, node: ir.Node) -> list[int]:

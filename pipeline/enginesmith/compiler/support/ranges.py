@@ -110,7 +110,10 @@ def largest(node: ir.Node) -> int:
 
 def conditions(node: ir.Node) -> frozenset[str]:
     reach = largest(node)
-    return frozenset(name for name, limit in LIMITS.items() if reach > limit)
+    found = frozenset(name for name, limit in LIMITS.items() if reach > limit)
+    # A Where only picks, unless a runtime joins it to the logical operator before it and computes both in floats.
+    picks = node.op_type == "Where" and not nodes.made_by(node.inputs[0], "And", "Or", "Xor", "Not")
+    return found - {PAST_24} if picks else found
 
 
 def _is_wide(value: Any) -> bool:

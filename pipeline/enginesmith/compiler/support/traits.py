@@ -140,16 +140,16 @@ def _of_shapes(node: ir.Node) -> Iterator[str]:
         yield "real input"
     if op == "Pad" and min(nodes.integers(nodes.operand(node, 1)) or [0]) < 0:
         yield "negative pads"
-    if op in _POOLS and nodes.attribute(node, "ceil_mode") and first and drops_last_window(node, first[2:]):
-        yield "last window starts in the padding"
+    if op in _POOLS and nodes.attribute(node, "ceil_mode") and first:
+        yield from _last_windows(node, first[2:])
     if op == "If":
         branches = zip(*(graph.outputs for graph in nodes.subgraphs(node)))
         if any(a.shape is not None and b.shape is not None and len(a.shape) != len(b.shape) for a, b in branches):
             yield "branches of unequal rank"
 
 
-def drops_last_window(pool: ir.Node, spatial: list[int | None]) -> bool:
-    """With ceil_mode, a window that starts past the input is left out. Older runtimes keep it."""
+def _last_windows(pool: ir.Node, spatial: list[int | None]) -> Iterator[str]:
+    """With ceil_mode, runtimes differ on a window that starts past the input, and on the mean of one that juts out."""
     kernel = nodes.attribute(pool, "kernel_shape")
     count = len(kernel)
     strides, dilations = (nodes.attribute(pool, name, [1] * count) for name in ("strides", "dilations"))
@@ -157,6 +157,7 @@ def drops_last_window(pool: ir.Node, spatial: list[int | None]) -> bool:
     for size, width, stride, dilation, before, after in zip(spatial, kernel, strides, dilations, pads, pads[count:]):
         span = dilation * (width - 1) + 1
         for length in [size] if size is not None else range(span, span + stride):
-            if -((length + before + after - span) // -stride) * stride >= length + before:
-                return True
-    return False
+            if (start := -((length + before + after - span) // -stride) * stride) >= length + before:
+                yield "last window starts in the padding"
+            elif start + span > length + before + after and any(pads) and nodes.attribute(pool, "count_include_pad"):
+                yield "last window ends past the counted padding"
