@@ -8,6 +8,7 @@ import enginesmith
 import pytest
 
 SHARED_IMAGES = Path(__file__).parents[2] / "shared/images"
+REUSED = ("cached", "shared")
 CPU_AND_RTX = ("onnxruntime", "openvino", "tensorrt-rtx")
 
 # The tests run side by side, so one thread each is quicker than all of them competing.
@@ -72,13 +73,13 @@ class Project:
 
         progress, self.steps = Progress(), {}
         progress.finish = lambda step, seconds, note, failed: self.steps.update(
-            {step: self.steps.get(step, note) if note == "cached" else note}
+            {step: self.steps.get(step, note) if note in REUSED else note}
         )
         self.result = deploy(read_config(self.config(*args, **keys)), self.out, only, (), force, progress, self.pool)
         return self.result.report
 
     def rebuilt(self):
-        return {step for step, note in self.steps.items() if note != "cached" and step != "write"}
+        return {step for step, note in self.steps.items() if note not in REUSED and step != "write"}
 
     def eager(self, inputs, **call_args):
         """The model's answers, from a fresh copy in this process."""

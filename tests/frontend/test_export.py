@@ -1,6 +1,8 @@
 """Each kind of code that stock export fails on or gets wrong, on a small model of our own."""
 
+import enginesmith
 import pytest
+from enginesmith.frontend.export import probe, refusals
 
 from tests.conftest import CPU_AND_RTX
 
@@ -317,3 +319,10 @@ def test_repairs_are_undone():
     during = []
     session.call(lambda x: during.append(watched()) or x, [torch.ones(1)])
     assert watched() == before and all(a is not b for a, b in zip(during[0], before))
+
+
+def test_a_refusal_names_an_installed_packages_line_as_people_know_it():
+    line = "/home/me/my work/.venv/lib/python3.11/site-packages/timm/models/net.py:7"
+    failures = {route: enginesmith.EnginesmithError(f"{line}: it fails") for route in ("plain", "repaired")}
+    text = str(refusals.refusal(failures, probe.Observed(), []))
+    assert text.count(" timm/models/net.py:7: it fails") == 2 and "site-packages" not in text

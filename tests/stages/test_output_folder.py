@@ -79,8 +79,7 @@ def test_a_change_rebuilds_just_what_depends_on_it(project):
     assert project.steps["export"] == "helper.py changed"
     torch.save(torch.nn.Linear(6, 8).state_dict(), project.folder / "w.pt")
     project.deploy(**keys)
-    shared = [project.steps.pop(f"{name}: speed passes") for name in ("openvino-fp32", "onnxruntime-int8")]
-    assert sorted(shared) == ["cached", "graph changed"]  # one job serves both targets
+    assert list(project.steps.values()).count("shared") == 1  # the speed passes serve both targets
     assert project.steps["export"] == "w.pt changed" and "cached" not in project.steps.values()
 
 

@@ -47,7 +47,7 @@ def listing(items: Iterable[object], most: int = 5) -> str:
 
 def short_source(source: str | None) -> str:
     """A line of an installed package as people know it: timm/models/volo.py:114."""
-    return re.sub(r"^.*/(?:site|dist)-packages/", "", source or "")
+    return re.sub(r"^[^:]*/(?:site|dist)-packages/", "", source or "")
 
 
 def location(module: str | None, source: str | None) -> str:

@@ -107,7 +107,7 @@ class Run:
             return self.cache.stage(stage, f"{self.name} {title}", parts, kind, produce, reusable)
 
         entry = self._once(storage.value_hash([stage, parts]), look_up)
-        return entry if mine else dataclasses.replace(entry, note="cached")
+        return entry if mine or entry.note == "cached" else dataclasses.replace(entry, note="shared")
 
     def _once(self, key: str, function: Callable[[], T]) -> T:
         if (future := self._done.setdefault(key, new := Future[T]())) is new:

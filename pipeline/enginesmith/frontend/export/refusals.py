@@ -5,7 +5,7 @@ from __future__ import annotations
 import traceback
 
 from enginesmith.core import usercode
-from enginesmith.core.errors import EnginesmithError, brief
+from enginesmith.core.errors import EnginesmithError, brief, short_source
 from enginesmith.frontend.export import guards, probe
 
 _WAYS_OUT = {
@@ -35,7 +35,8 @@ def refusal(failures: dict[str, EnginesmithError], seen: probe.Observed, warning
         verdict = f"{escapes[0].line}: {_WAYS_OUT['numpy' if escapes[0].how in probe.TO_NUMPY else 'python']}"
     elif not isinstance(main, guards.Frozen):
         verdict += ". Deploy the part before it with model.until, or write that step with other operators"
-    others = "".join(f"\n  {route}: {brief(str(error), 200)}" for route, error in failures.items() if error is not main)
+    rest = {route: short_source(str(error)) for route, error in failures.items() if error is not main}
+    others = "".join(f"\n  {route}: {brief(text, 200)}" for route, text in rest.items())
     notes = "".join(f"\nNote: {warning}" for warning in warnings)
     others = f"\nThe other routes:{others}" if others else ""
-    return EnginesmithError(f"no export reproduces this model. {verdict}.{others}{notes}")
+    return EnginesmithError(f"no export reproduces this model. {short_source(verdict)}.{others}{notes}")
