@@ -7,7 +7,9 @@ import importlib.metadata
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Protocol, Self
+from typing import TYPE_CHECKING, Any, Literal, Protocol
+
+from typing_extensions import Self
 
 from enginesmith.core import host
 from enginesmith.core.fields import Section
@@ -71,6 +73,8 @@ class Backend:
     matrices: Path | None = None
     """The folder of its operator matrices. Without one, the build finds the gaps."""
     without_passes: tuple[str, ...] = ()
+    with_passes: tuple[str, ...] = ()
+    """Speed passes that a backend gets only by asking."""
     domain: str | None = None
     """Of its own ONNX operators."""
     suffixes: tuple[str, ...] = ()

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, PositiveFloat, StrictBool, ValidationInfo, field_validator, model_validator
+from typing_extensions import Self
 
 from enginesmith import backends
 from enginesmith.core import host

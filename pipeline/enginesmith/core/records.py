@@ -6,9 +6,10 @@ import datetime
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from typing_extensions import Self
 
 from enginesmith.core.errors import EnginesmithError, brief, location
 from enginesmith.core.targets import Dim
@@ -347,7 +348,9 @@ class Report(Stored):
     warnings: list[str] = []
     host: dict[str, Any] = {}
     model_hash: str | None = None
-    created: str = Field(default_factory=lambda: datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"))
+    created: str = Field(
+        default_factory=lambda: datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
+    )
     seconds: float = 0
     files: list[str] = []
     """Everything that the run wrote beside this file. Nothing else is ever deleted."""

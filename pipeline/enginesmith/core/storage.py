@@ -60,8 +60,11 @@ def cache_root() -> Path:
 
 
 def file_hash(path: Path) -> str:
+    digest = hashlib.sha256()
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        while block := file.read(1 << 18):
+            digest.update(block)
+    return digest.hexdigest()
 
 
 def value_hash(value: Any) -> str:

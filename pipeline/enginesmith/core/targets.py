@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
 from pydantic import PositiveInt, model_validator
+from typing_extensions import Self
 
 from enginesmith.core.fields import OrOne, Section, misfit
 

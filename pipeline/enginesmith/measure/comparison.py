@@ -7,9 +7,10 @@ import math
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
+from typing_extensions import Self
 
 from enginesmith.core.errors import brief
 from enginesmith.core.precisions import FP32, Precision

@@ -72,7 +72,7 @@ class History:
 
     def begin(self, plan: str, revision: str | None) -> int:
         """A new night, or the last one if it was cut short on the same plan and commit within half a day."""
-        now = datetime.datetime.now(datetime.UTC)
+        now = datetime.datetime.now(datetime.timezone.utc)
         last = self._db.execute("SELECT id, started, finished, plan, revision FROM nights ORDER BY id DESC").fetchone()
         unfinished = last and last[2:] == (None, plan, revision)
         if unfinished and now - datetime.datetime.fromisoformat(last[1]) < datetime.timedelta(hours=12):

@@ -8,10 +8,11 @@ import time
 import weakref
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from pydantic import ValidationError
+from typing_extensions import Self
 
 from enginesmith import backends
 from enginesmith.config.targets import Target

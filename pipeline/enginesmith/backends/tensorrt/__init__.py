@@ -10,6 +10,7 @@ from typing import Annotated, Literal
 from pydantic import ByteSize, Field, field_validator
 
 from enginesmith.backends.spec import Backend, Form, Grids
+from enginesmith.backends.tensorrt import passes
 from enginesmith.core.fields import Existing, OrOne, Section, Text, misfit, one_of
 
 Compatibility = Literal["none", "ampere_plus", "same_compute_capability"]
@@ -66,6 +67,8 @@ TENSORRT = Backend(
     tied_to=lambda options: {"card"} if options.version_compatible else {"card", "version"},
     challengers=lambda _, throughput: [] if throughput else [{"cuda_graph": False}, {"optimization_level": 5}],
     matrices=Path(__file__).with_name("matrices"),
+    without_passes=passes.WITHOUT,
+    with_passes=passes.WITH,
     domain="trt",
     suffixes=(".engine", ".plan"),
     servers={"triton": 'platform: "tensorrt_plan"'},
