@@ -56,6 +56,7 @@ class SpeedUp(Job[Lowered]):
     signature: Signature
     rewrites: Choice
     without: tuple[str, ...]
+    asked: tuple[str, ...] = ()
 
     def needs(self) -> Needs:
         return Needs(servers.GRAPH, Lowered, rank=1, user_code=True)
@@ -63,7 +64,7 @@ class SpeedUp(Job[Lowered]):
     def run(self, folder: Path) -> Lowered:
         from enginesmith.stages import lowering
 
-        return lowering.speed_up(self.graph.path, self.signature, self.rewrites, self.without, folder)
+        return lowering.speed_up(self.graph.path, self.signature, self.rewrites, self.without, self.asked, folder)
 
 
 class Lower(Job[Lowered]):
@@ -117,11 +118,10 @@ class Lowering:
     speed_passes: bool
 
     def finish(self, results: Results) -> Files:
-        target, without = self.target, backends.named(self.target.backend).without_passes
-        forms = {"": self._fastest(results, without)}
+        target = self.target
+        forms = {"": self._fastest(results, backends.named(target.backend).without_passes)}
         if target.tune and target.device == "cpu" and backends.form(target).graph == "float":
-            optional = (name for name in tuning.OPTIONAL_PASSES if name in forms[""][1])
-            forms |= {f"without {name}": self._fastest(results, (*without, name)) for name in optional}
+            forms |= self.other_forms(*forms[""])
         field = tuple(tuning.Contestant(name, graph, target.setup) for name, (graph, _) in forms.items())
         winner, trials = tuning.race(
             self.run, f"{target.name}: tune form", field, self.bundle, 0.4 * target.tune_seconds
@@ -130,13 +130,31 @@ class Lowering:
         results.tuning = Tuning(trials=trials) if trials else None
         return graph
 
+    def other_forms(self, usual: Files, passes: dict[str, int]) -> dict[str, tuple[Files, dict[str, int]]]:
+        """For `tune`: the graphs that have one pass less or more than the usual one, each with its passes."""
+        without, forms = backends.named(self.target.backend).without_passes, {}
+        changes = {f"without {name}": (*without, name) for name in tuning.OPTIONAL_PASSES if name in passes}
+        changes |= {f"with {name}": tuple(other for other in without if other != name) for name in without}
+        for change, left_out in changes.items():
+            try:
+                graph, acted = self._fastest(Results(), left_out)
+            except EnginesmithError as error:
+                self.run.note(f"the graph {change} was not raced: {error}")
+                continue
+            if acted != passes and graph.digest != usual.digest:
+                forms[change] = graph, acted
+        return forms
+
     def _fastest(self, results: Results, without: tuple[str, ...]) -> tuple[Files, dict[str, int]]:
         """If the speed passes spoil the graph, each is left out in turn, and then all of them."""
-        attempts = [without] if self.speed_passes else []
+        attempts, backend = [without] if self.speed_passes else [], backends.named(self.target.backend)
         for left_out in attempts:
-            title = " without ".join([f"{self.target.name}: speed passes", *left_out])
+            title = f"{self.target.name}: speed passes"
+            title += "".join(f" with {name}" for name in backend.without_passes if name not in left_out)
+            title += "".join(f" without {name}" for name in left_out if name not in backend.without_passes)
+            job = SpeedUp(self.exported, self.bundle.signature, self.rewrites, left_out, backend.with_passes)
             try:
-                faster = self.run.do(SpeedUp(self.exported, self.bundle.signature, self.rewrites, left_out), title)
+                faster = self.run.do(job, title)
             except EnginesmithError as error:
                 self.run.note(f"the speed passes were undone: {error}")
                 break

@@ -53,8 +53,10 @@ def check(
     return results
 
 
-def speed_up(graph: Path, signature: Signature, choice: Choice, without: Sequence[str], folder: Path) -> Lowered:
-    if passes := speed.apply(model := _narrowed(graph, signature), without):
+def speed_up(
+    graph: Path, signature: Signature, choice: Choice, without: Sequence[str], asked: Sequence[str], folder: Path
+) -> Lowered:
+    if passes := speed.apply(model := _narrowed(graph, signature), without, asked):
         _save(model, _rules(choice), folder)
     return Lowered(passes=passes)
 

@@ -16,7 +16,7 @@ from enginesmith.measure.bundle import Bundle
 from enginesmith.stages import servers
 
 # The passes whose gain depends most on the runtime and the processor. Each form leaves one of them out.
-OPTIONAL_PASSES = ("selections", "token rows", "index maps")
+OPTIONAL_PASSES = ("selections", "token rows", "index maps", "joint projections")
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ import onnx_ir as ir
 from enginesmith.core.usercode import line_in_trace
 
 SOURCE, MODULE = "enginesmith.source", "enginesmith.module"
+JOINED = "enginesmith.joined"  # the modules, one to a line, of a node that does the work of several
 
 
 def walk(model: ir.Model) -> Iterator[ir.Node]:
@@ -146,3 +147,8 @@ def module_of(node: ir.Node) -> str | None:
     for scope in node.name.split("/")[1:-1]:  # a container's children repeat its name: /layer1/layer1.0/conv1/Conv
         path = [*path[:-1], scope] if path and scope.startswith(f"{path[-1]}.") else [*path, scope]
     return ".".join(path) or None
+
+
+def modules_of(node: ir.Node) -> list[str]:
+    """Its module, or all of those whose work a speed pass has joined in it."""
+    return list(filter(None, node.metadata_props.get(JOINED, "").split("\n"))) or list(filter(None, [module_of(node)]))

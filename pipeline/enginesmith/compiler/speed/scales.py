@@ -11,7 +11,7 @@ from enginesmith.compiler.graphs.builder import Builder
 _MOVES = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice")
 
 
-def _weights(node: ir.Node | None) -> np.ndarray | None:
+def weights_of(node: ir.Node | None) -> np.ndarray | None:
     """Of a linear layer."""
     linear = node is not None and node.op_type == "MatMul" and nodes.is_tensor(node.inputs[1], ir.DataType.FLOAT)
     weights = nodes.constant(node.inputs[1]) if node and linear else None
@@ -43,7 +43,7 @@ def apply(model: ir.Model) -> int:
         add = chain[-1].producer()
         if (bias := _with_constant(add, "Add")) is not None:
             chain.append(add.inputs[1 - bias])
-        weights = _weights(product := chain[-1].producer())
+        weights = weights_of(product := chain[-1].producer())
         if weights is None or factor.size not in (1, weights.shape[1]) or not all(map(nodes.only_consumer, chain)):
             continue
         _set(model, product, 1, weights * factor)

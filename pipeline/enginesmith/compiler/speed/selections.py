@@ -27,7 +27,12 @@ class Part(NamedTuple):
     stop: int
 
 
-def apply(model: ir.Model) -> int:
+def split_projections(model: ir.Model) -> int:
+    """Only where every part is read. A joint projection comes apart, however it was cut, and no token is dropped."""
+    return apply(model, whole=True)
+
+
+def apply(model: ir.Model, whole: bool = False) -> int:
     count, named = 0, {size for value in model.graph.inputs for size in value.shape or ()}
     for node in [node for node in model.graph if node.op_type in ("Gather", "Split")]:
         (_pick_as_slice if node.op_type == "Gather" else _split_as_slices)(model, node, named)
@@ -42,6 +47,8 @@ def apply(model: ir.Model) -> int:
             continue
         size, widest = result.shape[parts[0].axis], max(part.stop - part.start for part in parts)
         if len(parts) > MOST_PARTS or (isinstance(size, int) and 2 * widest > size):
+            continue
+        if whole and sum(part.stop - part.start for part in parts) != size:
             continue
         g = Builder(model, node)
         try:

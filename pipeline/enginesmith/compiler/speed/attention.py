@@ -1,0 +1,131 @@
+"""The forms of attention that leave a GPU compiler the fewest kernels around its fused one."""
+
+from __future__ import annotations
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from enginesmith.compiler.graphs import nodes
+from enginesmith.compiler.graphs.builder import Builder
+from enginesmith.compiler.speed.scales import weights_of
+
+
+def scale_queries(model: ir.Model) -> int:
+    """A number that scales attention's scores scales its queries instead, and can then move into their weights."""
+    count = 0
+    for node in [node for node in model.graph if node.op_type in ("Mul", "Div")]:
+        scores, factor = (
+            node.inputs[::-1] if node.op_type == "Mul" and nodes.is_constant(node.inputs[0]) else node.inputs
+        )
+        product, number = nodes.made_by(scores, "MatMul"), nodes.constant(factor)
+        if product is None or number is None or number.shape not in ((), (1,)) or number.dtype != np.float32:
+            continue
+        if any(map(nodes.is_constant, product.inputs)) or not nodes.only_consumer(scores):
+            continue
+        if 0 < abs(number.item()) < np.inf and _reaches_softmax(node.outputs[0]):
+            g = Builder(model, product)
+            queries = g.Mul(product.inputs[0], number if node.op_type == "Mul" else np.asarray(1 / number))
+            g.replace(node, g.MatMul(queries, product.inputs[1]))
+            model.graph.remove(product, safe=True)
+            count += 1
+    return count
+
+
+def _reaches_softmax(scores: ir.Value) -> bool:
+    """Through any masks and biases."""
+    reader = nodes.only_consumer(scores, "Add", "Where", "Softmax")
+    return reader is not None and (reader.op_type == "Softmax" or _reaches_softmax(reader.outputs[0]))
+
+
+class Projection(NamedTuple):
+    """A linear layer whose result is parted into heads."""
+
+    product: ir.Node
+    weights: np.ndarray
+    bias: np.ndarray
+    reshape: ir.Node
+
+
+def join_projections(model: ir.Model) -> int:
+    """Queries, keys and values come from one product, and are cut apart as heads.
+
+    TensorRT joins such products itself, but then adds each bias and moves each result in a kernel of its own. It does
+    the same to a joint product that is cut into three before it is parted into heads.
+    """
+    groups: dict[tuple[object, ...], list[Projection]] = {}
+    for one in filter(None, map(_projection, model.graph)):
+        *tokens, _, depth = one.reshape.outputs[0].shape
+        groups.setdefault((one.product.inputs[0], *map(str, tokens), depth), []).append(one)
+    return sum(_join(model, group) for group in groups.values() if len(group) > 1)
+
+
+def _projection(product: ir.Node) -> Projection | None:
+    if (weights := weights_of(product)) is None or not nodes.only_consumer(product.inputs[1]):
+        return None  # joining would copy weights that several layers share
+    result, bias = product.outputs[0], np.zeros(weights.shape[1], np.float32)
+    if add := nodes.only_consumer(result, "Add"):
+        given = nodes.constant(add.inputs[1 - add.inputs.index(result)])
+        if given is None or given.shape != bias.shape:
+            return None
+        result, bias = add.outputs[0], given
+    while (reshape := nodes.only_consumer(result, "Reshape")) and reshape.graph is product.graph:
+        result = reshape.outputs[0]
+        heads, depth = [None, None, *(nodes.sizes(result) or [])][-2:]
+        if heads and depth and heads * depth == len(bias) and nodes.same_shape(result, result):
+            return Projection(product, weights, bias, reshape)
+    return None
+
+
+def _join(model: ir.Model, group: list[Projection]) -> bool:
+    first, (*tokens, _, depth) = group[0].product, group[0].reshape.outputs[0].shape
+    source = first.inputs[0]
+    kept = source.shape is not None and list(source.shape[:-1]) == tokens
+    target = [0 if kept else size if isinstance(size, int) else -1 for size in tokens]
+    if target.count(-1) > 1:
+        return False
+    g, ends = Builder(model, first), [0, *itertools.accumulate(len(one.bias) // depth for one in group)]
+    joint = g.MatMul(source, np.hstack([one.weights for one in group]))
+    joint.producer().metadata_props[nodes.JOINED] = "\n".join(nodes.module_of(one.product) or "" for one in group)
+    if (bias := np.hstack([one.bias for one in group])).any():
+        joint = g.Add(joint, bias)
+        joint.producer().metadata_props.update(joint.producer().inputs[0].producer().metadata_props)
+    joint = g.Reshape(joint, [*target, ends[-1], depth])
+    joint.shape = ir.Shape([*tokens, ends[-1], depth])
+    model.graph.insert_before(first, g.nodes)
+    for one, (start, stop) in zip(group, itertools.pairwise(ends)):
+        g = Builder(model, one.reshape)
+        g.replace(one.reshape, g.slice(joint, len(tokens), start, stop))
+    return True
+
+
+def zero_rows_late(model: ir.Model) -> int:
+    """Tokens that attend to nothing are zeroed after the output projection, in the kernel that adds its bias.
+
+    Between attention and that projection, the zeroing is a kernel by itself.
+    """
+    count = 0
+    for node in [node for node in model.graph if node.op_type == "Where"]:
+        blind, filler, heads = node.inputs
+        zero, swap = nodes.constant(filler), nodes.only_consumer(node.outputs[0], "Transpose")
+        merge = swap and nodes.only_consumer(swap.outputs[0], "Reshape")
+        product = merge and nodes.only_consumer(merge.outputs[0], "MatMul")
+        if not swap or not merge or not product or weights_of(product) is None or product.graph is not node.graph:
+            continue
+        order, flags = nodes.attribute(swap, "perm"), nodes.sizes(blind) or []
+        if zero is None or zero.ndim or zero.any() or not nodes.same_shape(heads, node.outputs[0]):
+            continue
+        if not order or len(flags) != len(order) or [flags[axis] for axis in order[-2:]] != [1, 1]:
+            continue
+        if list(merge.outputs[0].shape or [None])[:-1] != [heads.shape[axis] for axis in order[:-2]]:
+            continue
+        swap.replace_input_with(0, heads)
+        for value in (*swap.outputs, *merge.outputs):  # they no longer hold the zeros
+            value.name = f"{value.name}~unmasked"
+        g = Builder(model, product)
+        rows = g.Squeeze(g.Transpose(blind, perm=order), axes=[len(order) - 1])
+        g.replace(product, g.Where(rows, filler, g.MatMul(*product.inputs)))
+        count += 1
+    return count
