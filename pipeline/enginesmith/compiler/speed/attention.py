@@ -62,15 +62,19 @@ def join_projections(model: ir.Model) -> int:
     return sum(_join(model, group) for group in groups.values() if len(group) > 1)
 
 
+def _biased(product: ir.Node, weights: np.ndarray) -> tuple[ir.Value, np.ndarray]:
+    """A linear layer's result and its bias, which is zero if it has none."""
+    if (add := nodes.only_consumer(result := product.outputs[0], "Add")) and add.graph is product.graph:
+        bias = nodes.constant(add.inputs[1 - add.inputs.index(result)])
+        if bias is not None and bias.shape == weights.shape[1:]:
+            return add.outputs[0], bias
+    return result, np.zeros(weights.shape[1], np.float32)
+
+
 def _projection(product: ir.Node) -> Projection | None:
     if (weights := weights_of(product)) is None or not nodes.only_consumer(product.inputs[1]):
         return None  # joining would copy weights that several layers share
-    result, bias = product.outputs[0], np.zeros(weights.shape[1], np.float32)
-    if add := nodes.only_consumer(result, "Add"):
-        given = nodes.constant(add.inputs[1 - add.inputs.index(result)])
-        if given is None or given.shape != bias.shape:
-            return None
-        result, bias = add.outputs[0], given
+    result, bias = _biased(product, weights)
     while (reshape := nodes.only_consumer(result, "Reshape")) and reshape.graph is product.graph:
         result = reshape.outputs[0]
         heads, depth = [None, None, *(nodes.sizes(result) or [])][-2:]
@@ -102,9 +106,9 @@ def _join(model: ir.Model, group: list[Projection]) -> bool:
 
 
 def zero_rows_late(model: ir.Model) -> int:
-    """Tokens that attend to nothing are zeroed after the output projection, in the kernel that adds its bias.
+    """Tokens that attend to nothing get the output projection's bias after it, in place of zeros before it.
 
-    Between attention and that projection, the zeroing is a kernel by itself.
+    Before that projection the choice is a kernel by itself. After it, it joins the residual sum and the norm.
     """
     count = 0
     for node in [node for node in model.graph if node.op_type == "Where"]:
@@ -112,7 +116,13 @@ def zero_rows_late(model: ir.Model) -> int:
         zero, swap = nodes.constant(filler), nodes.only_consumer(node.outputs[0], "Transpose")
         merge = swap and nodes.only_consumer(swap.outputs[0], "Reshape")
         product = merge and nodes.only_consumer(merge.outputs[0], "MatMul")
-        if not swap or not merge or not product or weights_of(product) is None or product.graph is not node.graph:
+        if (
+            not swap
+            or not merge
+            or not product
+            or product.graph is not node.graph
+            or (weights := weights_of(product)) is None
+        ):
             continue
         order, flags = nodes.attribute(swap, "perm"), nodes.sizes(blind) or []
         if zero is None or zero.ndim or zero.any() or not nodes.same_shape(heads, node.outputs[0]):
@@ -122,10 +132,12 @@ def zero_rows_late(model: ir.Model) -> int:
         if list(merge.outputs[0].shape or [None])[:-1] != [heads.shape[axis] for axis in order[:-2]]:
             continue
         swap.replace_input_with(0, heads)
+        result, bias = _biased(product, weights)
+        g, last = Builder(model, product), result.producer()
+        unmasked = g.MatMul(*product.inputs)
+        unmasked = unmasked if last is product else g.Add(unmasked, bias)
+        g.replace(last, g.Where(g.Squeeze(g.Transpose(blind, perm=order), axes=[len(order) - 1]), bias, unmasked))
         for value in (*swap.outputs, *merge.outputs):  # they no longer hold the zeros
             value.name = f"{value.name}~unmasked"
-        g = Builder(model, product)
-        rows = g.Squeeze(g.Transpose(blind, perm=order), axes=[len(order) - 1])
-        g.replace(product, g.Where(rows, filler, g.MatMul(*product.inputs)))
         count += 1
     return count
