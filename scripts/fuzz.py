@@ -35,6 +35,7 @@ import numpy as np
 import onnx_ir as ir
 import torch
 import yaml
+from enginesmith.backends import BUILT_IN
 from enginesmith.backends.onnxruntime import driver as onnxruntime
 from enginesmith.compiler import speed
 from enginesmith.compiler.graphs import files, tidying
@@ -164,7 +165,7 @@ class Result:
 
 
 def graphs(exported: ir.Model, report: Report, result: Result) -> Iterator[tuple[str, ir.Model]]:
-    """The exported graph, that after each speed pass which acts, and that after each backend's rewrites."""
+    """The exported graph, that after each speed pass of each backend, and that after each backend's rewrites."""
 
     def watched(rule: Rewrite, g: Builder, node: ir.Node) -> Any:
         try:
@@ -177,16 +178,21 @@ def graphs(exported: ir.Model, report: Report, result: Result) -> Iterator[tuple
         return made
 
     yield "export", exported
-    model = exported.clone()
-    for name, one in speed.PASSES.items():
-        try:
-            count = one(model)
-        except Exception as error:
-            result.caught[f"pass {name}"] = f"crashes: {brief(error)}"
-            break
-        if count:
-            result.acted[f"pass {name}"] += count
-            yield f"pass {name}", model
+    judged = set[tuple[str, ...]]()
+    for chosen in dict.fromkeys(speed.chosen(one.without_passes, one.with_passes) for one in BUILT_IN.values()):
+        model, acted = exported.clone(), tuple[str, ...]()
+        for name in chosen:
+            try:
+                count = speed.PASSES[name](model)
+            except Exception as error:
+                result.caught[f"pass {name}"] = f"crashes: {brief(error)}"
+                break
+            if not count:
+                continue
+            if (acted := (*acted, name)) not in judged:
+                judged.add(acted)
+                result.acted[f"pass {name}"] += count
+                yield f"pass {name}", model
             tidying.sweep(model)
     rules = [dataclasses.replace(rule, lower=functools.partial(watched, rule)) for rule in driver.built_in()]
     for backend in sorted({finding.backend for finding in report.findings}):

@@ -291,7 +291,8 @@ def convolution(d: Draft) -> str:
     settings = f"{channels}, {d.pick(2, 4, 16)}, {kernel}, {stride}, {padding}, dilation={dilation}"
     mode = d.pick("zeros", "reflect", "circular")
     kind = d.pick(f"Conv{rank}d({settings}, padding_mode={mode!r})", f"ConvTranspose{rank}d({settings})")
-    return f"x = {d.member(f'nn.{kind}')}(x)"
+    made = f"{d.member(f'nn.{kind}')}(x)"
+    return d.pick(f"x = {made}", f"x = {made}", f"x = F.mish({made})", f"t = {made}; x = t * F.softplus(t).tanh()")
 
 
 @step(3)
@@ -335,7 +336,12 @@ def attention(d: Draft) -> str:
     d.do("x = x.flatten(1, -2); b, n = x.shape[:2]")
     d.need(max(state["n"] for state in d._states) <= 150)
     joint = f"{d.linear(given, 3 * heads * depth)}(x)"
+    apart = ", ".join(
+        f"{d.linear(given, count * depth)}(x).reshape(b, n, {count}, {depth}).transpose(1, 2)"
+        for count in (heads, *[d.pick(heads, 1)] * 2)
+    )
     parted = d.pick(
+        f"q, key, v = {apart}",
         f"q, key, v = {joint}.reshape(b, n, 3, {heads}, {depth}).permute(2, 0, 3, 1, 4).unbind(0)",
         f"t = {joint}.reshape(b, n, {heads}, 3, {depth}).permute(3, 0, 2, 1, 4); q, key, v = t[0], t[1], t[2]",
         f"q, key, v = [one.reshape(b, n, {heads}, {depth}).transpose(1, 2) for one in {joint}.chunk(3, -1)]",
@@ -346,7 +352,8 @@ def attention(d: Draft) -> str:
         "torch.zeros(n, n)", f"torch.where({seen}, 0, {d.pick('-torch.inf', -30.0)})", "x[:, None, :, :1]",
     )  # fmt: skip
     fused = f"F.scaled_dot_product_attention(q, key, v, {mask})"
-    mixed = d.pick(fused, fused, f"(q * {depth**-0.5:.3} @ key.transpose(-2, -1)).softmax(-1) @ v")
+    scaled = d.pick(f"q * {depth**-0.5:.3} @ key.mT", f"q @ key.mT / {depth**0.5:.3}", f"0.6 * (q @ key.mT) + {seen}")
+    mixed = d.pick(fused, fused, f"({scaled}).softmax(-1) @ v")
     read = d.pick("", "", "[:, 0]", "[:, -1]", "[:, :1]")
     return f"{parted}; t = {mixed}; x = {d.linear(heads * depth, 5)}(t.transpose(1, 2).flatten(2)){read}"
 

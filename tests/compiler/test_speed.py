@@ -52,11 +52,13 @@ def passed(text, **shapes):
     return counts, collections.Counter(node.op_type for node in model.graph)
 
 
-def test_a_transformer_gets_every_pass_on_every_backend(project):
+def test_a_transformer_gets_the_passes_of_each_backend(project):
     project.model(TRANSFORMER)
     project.assert_faithful(report := project.deploy(CPU_AND_RTX, **TOKENS))
-    for target in report.targets:
-        assert {"swapped axes", "idle masks", "selections", "unit axes", "scales", "token rows"} <= target.passes.keys()
+    shared = {"swapped axes", "idle masks", "unit axes", "scales", "token rows"}
+    own = [{"selections"}, {"selections"}, {"split projections", "joint projections"}]
+    for target, more in zip(report.targets, own, strict=True):
+        assert shared <= target.passes.keys() and target.passes.keys() & {"selections", *speed.ON_REQUEST} == more
     graph = ir.load(project.out / report.targets[0].graph).graph
     assert not {"IsNaN", "Where", "Mul", "Shape"} & {node.op_type for node in graph}
     (scores,) = (node.outputs[0] for node in graph if node.op_type == "Softmax")

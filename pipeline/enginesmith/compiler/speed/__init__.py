@@ -30,12 +30,16 @@ PASSES = {
 ON_REQUEST = {"scaled queries", "split projections", "joint projections", "late zeros", "mish"}
 
 
+def chosen(without: Collection[str] = (), asked: Collection[str] = ()) -> tuple[str, ...]:
+    return tuple(name for name in PASSES if name not in without and (name in asked or name not in ON_REQUEST))
+
+
 def apply(model: ir.Model, without: Collection[str] = (), asked: Collection[str] = ()) -> dict[str, int]:
     """How often each pass acted. One that crashes is left out, and the log says so."""
     counts, original = {}, model.graph.clone()  # one copy, which shares the weights, since a crash is rare
-    for name, one in PASSES.items():
+    for name in chosen(without, asked):
         try:
-            if name not in without and (name in asked or name not in ON_REQUEST) and (count := one(model)):
+            if count := PASSES[name](model):
                 counts[name] = count
                 tidying.sweep(model)
         except Exception:

@@ -88,21 +88,40 @@ def _join(model: ir.Model, group: list[Projection]) -> bool:
     source = first.inputs[0]
     kept = source.shape is not None and list(source.shape[:-1]) == tokens
     target = [0 if kept else size if isinstance(size, int) else -1 for size in tokens]
-    if target.count(-1) > 1:
+    bias = np.hstack([one.bias for one in group])
+    in_place = not bias.any() and all(
+        isinstance(size, int) for size in tokens
+    )  # as TensorRT would read its own product
+    if in_place or target.count(-1) > 1:
         return False
     g, ends = Builder(model, first), [0, *itertools.accumulate(len(one.bias) // depth for one in group)]
     joint = g.MatMul(source, np.hstack([one.weights for one in group]))
     joint.producer().metadata_props[nodes.JOINED] = "\n".join(nodes.module_of(one.product) or "" for one in group)
-    if (bias := np.hstack([one.bias for one in group])).any():
+    if bias.any():
         joint = g.Add(joint, bias)
         joint.producer().metadata_props.update(joint.producer().inputs[0].producer().metadata_props)
     joint = g.Reshape(joint, [*target, ends[-1], depth])
     joint.shape = ir.Shape([*tokens, ends[-1], depth])
     model.graph.insert_before(first, g.nodes)
-    for one, (start, stop) in zip(group, itertools.pairwise(ends)):
-        g = Builder(model, one.reshape)
-        g.replace(one.reshape, g.slice(joint, len(tokens), start, stop))
+    _cut_by_heads(model, joint, [one.reshape for one in group], ends)
     return True
+
+
+def _cut_by_heads(model: ir.Model, joint: ir.Value, reshapes: list[ir.Node], ends: list[int]) -> None:
+    """Where each part is transposed, that is done once for all of them, so that one kernel moves them all."""
+    unmoved = list(range(len(joint.shape)))
+    swaps = [nodes.only_consumer(reshape.outputs[0], "Transpose") for reshape in reshapes]
+    orders = [swap and swap.graph is model.graph and nodes.attribute(swap, "perm") for swap in swaps]
+    if all(orders):
+        g = Builder(model, joint.producer())
+        joint = g.Transpose(joint, perm=orders[0])
+        model.graph.insert_after(g.at, g.nodes)
+    else:
+        swaps, orders = list(reshapes), [unmoved] * len(reshapes)
+    for last, order, (start, stop) in zip(swaps, orders, itertools.pairwise(ends)):
+        g, rest = Builder(model, last), [orders[0].index(axis) for axis in order]
+        part = g.slice(joint, orders[0].index(unmoved[-2]), start, stop)
+        g.replace(last, part if rest == unmoved else g.Transpose(part, perm=rest))
 
 
 def zero_rows_late(model: ir.Model) -> int:
