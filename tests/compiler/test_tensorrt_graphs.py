@@ -24,6 +24,7 @@ from tests.compiler.test_rewrites import run
 
 SHAPES = {"wq": (32, 32), "wk": (32, 32), "wv": (32, 32), "wo": (32, 32), "bq": (32,), "bv": (32,), "bo": (32,)}
 SHAPES |= {"wj": (32, 96), "gain": (32,), "filters": (8, 8, 3, 3)}
+SHAPES |= {f"w{index}": (32, 32, 1, 1) for index in range(4)}
 ATTENTION = """g (float[batch,8,32] x) => (float[batch,8,32] y)
     <int64[4] heads = {0, 0, 2, 16}, int64[3] merged = {0, 0, 32}, int64[4] flags = {0, 1, 8, 1}, int64 first = {0},
      float root = {4}, float zero = {0}> {
@@ -108,6 +109,27 @@ def test_mish_joins_its_convolution_and_holds_far_from_zero(mish):
     passed(CONVOLUTIONS % mish, 30)
     stock, ours = in_fp16(parsed(CONVOLUTIONS % mish)), in_fp16(passed(CONVOLUTIONS % mish)[0])
     assert len(ours) == len(stock) - 1 and any(layer.name.startswith("CorrSigm") for layer in ours)
+
+
+def test_norms_and_activations_need_no_pass_even_when_they_are_written_out():
+    text = """g (float[batch,8,32] x) => (float[batch,8,32] y)
+        <int64[1] last = {-1}, float two = {2}, float tiny = {0.001}, float one = {1}, float root = {1.4142135}> {
+        a = MatMul(x, wq) mean = ReduceMean(a, last) d = Sub(a, mean) square = Pow(d, two) v = ReduceMean(square, last)
+        e = Add(v, tiny) s = Sqrt(e) n = Div(d, s) b = MatMul(n, wk) c = Add(b, bq)
+        f = Div(c, root) h = Erf(f) i = Add(h, one) j = Mul(c, i) gelu = Div(j, two) y = MatMul(gelu, wo) }"""
+    names = [layer.name for layer in in_fp16(passed(text)[0])]
+    assert any(re.search("Mean.*Mean.*Sqrt.*Div", name) for name in names), names
+    assert any(re.match("FcAdd.*Erf", name) for name in names), names
+    assert "CorrSilu" in [layer.name for layer in in_fp16(passed(CONVOLUTIONS % "s = Sigmoid(c) a = Mul(c, s)")[0])]
+
+
+def test_between_int8_convolutions_the_scales_skip_activation_and_rounding_are_one_kernel(project):
+    text = """g (float[batch,32,4,4] x) => (float[batch,32,4,4] y) {
+        a = Conv(x, w0) b = Relu(a) c = Conv(b, w1) d = Relu(c) e = Conv(d, w2) f = Add(e, b) h = Relu(f)
+        y = Conv(h, w3) }"""
+    target, _ = deployed(project, text, {"backend": "tensorrt", "precision": "int8", "optional": True}, stand_ins=True)
+    kinds = [layer.kind for layer in compiled(project.result.folder / target.graph, project.result.report.signature)]
+    assert target.reduction.int8_share == 1 and kinds[kinds.index("correlation") :] == ["correlation", "kgen"] * 4
 
 
 @pytest.mark.parametrize(

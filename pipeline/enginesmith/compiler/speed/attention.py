@@ -17,9 +17,8 @@ def scale_queries(model: ir.Model) -> int:
     """A number that scales attention's scores scales its queries instead, and can then move into their weights."""
     count = 0
     for node in [node for node in model.graph if node.op_type in ("Mul", "Div")]:
-        scores, factor = (
-            node.inputs[::-1] if node.op_type == "Mul" and nodes.is_constant(node.inputs[0]) else node.inputs
-        )
+        swapped = node.op_type == "Mul" and nodes.is_constant(node.inputs[0])
+        scores, factor = node.inputs[::-1] if swapped else node.inputs
         product, number = nodes.made_by(scores, "MatMul"), nodes.constant(factor)
         if product is None or number is None or number.shape not in ((), (1,)) or number.dtype != np.float32:
             continue
@@ -46,6 +45,7 @@ class Projection(NamedTuple):
     product: ir.Node
     weights: np.ndarray
     bias: np.ndarray
+    has_bias: bool
     reshape: ir.Node
 
 
@@ -75,11 +75,12 @@ def _projection(product: ir.Node) -> Projection | None:
     if (weights := weights_of(product)) is None or not nodes.only_consumer(product.inputs[1]):
         return None  # joining would copy weights that several layers share
     result, bias = _biased(product, weights)
+    has_bias = result.producer() is not product
     while (reshape := nodes.only_consumer(result, "Reshape")) and reshape.graph is product.graph:
         result = reshape.outputs[0]
         heads, depth = [None, None, *(nodes.sizes(result) or [])][-2:]
         if heads and depth and heads * depth == len(bias) and nodes.same_shape(result, result):
-            return Projection(product, weights, bias, reshape)
+            return Projection(product, weights, bias, has_bias, reshape)
     return None
 
 
@@ -88,18 +89,16 @@ def _join(model: ir.Model, group: list[Projection]) -> bool:
     source = first.inputs[0]
     kept = source.shape is not None and list(source.shape[:-1]) == tokens
     target = [0 if kept else size if isinstance(size, int) else -1 for size in tokens]
-    bias = np.hstack([one.bias for one in group])
-    in_place = not bias.any() and all(
-        isinstance(size, int) for size in tokens
-    )  # as TensorRT would read its own product
-    if in_place or target.count(-1) > 1:
+    has_bias = any(one.has_bias for one in group)
+    if not has_bias and all(isinstance(size, int) for size in tokens):  # TensorRT then reads its own product in place
+        return False
+    if target.count(-1) > 1:
         return False
     g, ends = Builder(model, first), [0, *itertools.accumulate(len(one.bias) // depth for one in group)]
     joint = g.MatMul(source, np.hstack([one.weights for one in group]))
-    joint.producer().metadata_props[nodes.JOINED] = "\n".join(nodes.module_of(one.product) or "" for one in group)
-    if bias.any():
-        joint = g.Add(joint, bias)
-        joint.producer().metadata_props.update(joint.producer().inputs[0].producer().metadata_props)
+    joint = g.Add(joint, np.hstack([one.bias for one in group])) if has_bias else joint
+    for node in g.nodes:
+        node.metadata_props[nodes.JOINED] = "\n".join(nodes.module_of(one.product) or "" for one in group)
     joint = g.Reshape(joint, [*target, ends[-1], depth])
     joint.shape = ir.Shape([*tokens, ends[-1], depth])
     model.graph.insert_before(first, g.nodes)
@@ -111,7 +110,7 @@ def _cut_by_heads(model: ir.Model, joint: ir.Value, reshapes: list[ir.Node], end
     """Where each part is transposed, that is done once for all of them, so that one kernel moves them all."""
     unmoved = list(range(len(joint.shape)))
     swaps = [nodes.only_consumer(reshape.outputs[0], "Transpose") for reshape in reshapes]
-    orders = [swap and swap.graph is model.graph and nodes.attribute(swap, "perm") for swap in swaps]
+    orders = [nodes.attribute(swap, "perm", []) if swap and swap.graph is model.graph else [] for swap in swaps]
     if all(orders):
         g = Builder(model, joint.producer())
         joint = g.Transpose(joint, perm=orders[0])
@@ -135,13 +134,8 @@ def zero_rows_late(model: ir.Model) -> int:
         zero, swap = nodes.constant(filler), nodes.only_consumer(node.outputs[0], "Transpose")
         merge = swap and nodes.only_consumer(swap.outputs[0], "Reshape")
         product = merge and nodes.only_consumer(merge.outputs[0], "MatMul")
-        if (
-            not swap
-            or not merge
-            or not product
-            or product.graph is not node.graph
-            or (weights := weights_of(product)) is None
-        ):
+        weights = weights_of(product)
+        if not swap or not merge or not product or product.graph is not node.graph or weights is None:
             continue
         order, flags = nodes.attribute(swap, "perm"), nodes.sizes(blind) or []
         if zero is None or zero.ndim or zero.any() or not nodes.same_shape(heads, node.outputs[0]):
