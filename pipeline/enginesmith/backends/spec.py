@@ -36,13 +36,16 @@ class Grids:
     """No zero point on a linear layer's input that lies about zero."""
     integer_scores: bool = False
     """Attention's product of queries and keys is faster in INT8."""
+    floating: bool = False
+    """The levels are those of FP8 (E4M3), and not whole numbers."""
 
 
 @dataclass(frozen=True)
 class Form:
     """The graph that a backend takes for one precision on one kind of device."""
 
-    graph: Literal["float", "rounded", "quantised"] = "float"
+    graph: Literal["float", "rounded", "quantised", "blocks"] = "float"
+    """As it is; computing in a narrow float; with Q/DQ pairs; or with only its weights quantised, block by block."""
     grids: Grids | None = None
     simulated: bool = False
     """Candidates are judged by a simulation on the CPU, and not by the backend's own runtime there."""
@@ -50,6 +53,12 @@ class Form:
     """The lower precision is in an OpenVINO file beside the float graph, and NNCF is tried first."""
     half_around: bool = False
     """What is not quantised may run in FP16."""
+    element: str = "FLOAT16"
+    """ONNX's name of the type that a rounded graph computes in."""
+    wide: frozenset[str] = frozenset()
+    """The operators that the backend lacks in that type."""
+    opset: int = 0
+    """The graph is raised to at least this one."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +75,8 @@ class Backend:
     """The options that act when an engine is opened, and so need no new build."""
     relaxed: Callable[[Setup], bool] = lambda _: False
     """Whether its options let an FP32 engine compute in fewer bits."""
+    objection: Callable[[Setup], str | None] = lambda _: None
+    """Why a target's options do not go with its precision."""
     tied_to: Callable[[Any], set[str]] = lambda _: set()
     """With these options, whether an engine needs the `version` and the type of `card` that built it."""
     challengers: Callable[[Setup, bool], list[dict[str, Any]]] = lambda *_: []

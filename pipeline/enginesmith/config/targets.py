@@ -27,7 +27,7 @@ class Target(Setup):
     backend: Annotated[str, BeforeValidator(_backend)]
     """onnxruntime, openvino, tensorrt, tensorrt-rtx, or one that another package adds."""
     precision: Annotated[str, one_of(PRECISIONS)] = "fp32"
-    """fp32, fp16 or int8."""
+    """fp32, fp16, int8 or int4, and on TensorRT also bf16 and fp8."""
     name: Name = ""
     """The target's folder (default: backend-precision, or backend-device-precision)."""
     device: str = ""
@@ -54,7 +54,7 @@ class Target(Setup):
         return backends.named(backend).options.model_validate(given, context=info.context) if backend else given
 
     @model_validator(mode="after")
-    def _defaults(self) -> Self:
+    def _defaults(self, info: ValidationInfo) -> Self:
         kinds, forms = backends.named(self.backend).devices, backends.named(self.backend).forms
         self.device = self.device.strip().lower() or kinds[0]
         if not re.fullmatch(r"cpu|npu|gpu([.:]\d+)?|cuda(:\d+)?", self.device) or self.device_kind not in kinds:
@@ -64,6 +64,8 @@ class Target(Setup):
         lacking = f"{self.backend} has no {self.precision} on {self.device_kind}"
         if isinstance(why := forms.get((self.device_kind, self.precision), lacking), str):
             raise misfit(why, "precision")
+        if not (info.context or {}).get("stored") and (objection := backends.named(self.backend).objection(self)):
+            raise misfit(objection, "options")
         device = [] if self.device == kinds[0] else [self.device.replace(":", "")]
         self.name = self.name or "-".join([self.backend, *device, self.precision])
         if self.name.lower() in RESERVED_NAMES:

@@ -6,7 +6,7 @@ import datetime
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from typing_extensions import Self
@@ -25,6 +25,7 @@ class Stored(Record):
     """A record that is a file of its own, and so has a format version."""
 
     format: int = 1
+    NEWEST: ClassVar[int] = 1
 
     def write(self, path: Path) -> None:
         path.write_text(self.model_dump_json(indent=1) + "\n", encoding="utf-8")
@@ -34,7 +35,7 @@ class Stored(Record):
         try:
             content = path.read_bytes()
             version = Stored.model_validate_json(content).format
-            if version > cls.model_fields["format"].default:
+            if version > cls.NEWEST:
                 raise EnginesmithError(f"{path} has format {version}, from a later release; upgrade Enginesmith")
             return cls.model_validate_json(content, context={"stored": True})
         except (OSError, ValidationError) as error:
@@ -170,8 +171,10 @@ class Reduced(Record):
     recipe: str
     keep_fp32: list[str] = []
     """The layers left in float, in the form that a target's `keep_fp32` takes."""
+    share: float | None = None
+    """Of the multiply-adds that are quantised, or of the weights where only those are."""
     int8_share: float | None = None
-    """Of multiply-adds."""
+    """The same, for INT8 alone."""
     error: float | None = None
     most_sensitive: list[str] = []
     tried: list[dict[str, Any]] = []
@@ -329,6 +332,9 @@ class TargetReport(Record):
 
 
 class Report(Stored):
+    """Format 2 has the same fields. It marks a folder that a release which knows only format 1 would misread."""
+
+    NEWEST: ClassVar[int] = 2
     name: str
     status: Literal["passed", "failed"] = "failed"
     reason: str | None = None

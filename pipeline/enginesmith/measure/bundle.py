@@ -58,6 +58,8 @@ class Bundle:
         return dataclasses.replace(self, accuracy=accuracy, scored=False)
 
     def limits(self, precision: Precision) -> Limits:
+        if precision.fitted and self.paths("held_out"):
+            precision = dataclasses.replace(precision, calibrated=True)
         return Limits(precision, self.noise, self.accuracy.max_error, self.parts)
 
     def paths(self, *roles: str) -> list[Path]:

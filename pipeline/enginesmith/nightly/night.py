@@ -108,7 +108,7 @@ class Night:
         makings |= {f"{target.backend} version": target.version, "commit": self.revision, "model": report.model_hash}
         makings |= {"options": target.options, "precision": target.precision}
         makings["data"] = None
-        if bundle and PRECISIONS[target.precision].calibrated:
+        if bundle and bundle.limits(PRECISIONS[target.precision]).precision.calibrated:
             makings["data"] = next(files.digest for files in bundle.only("calibration").sets)
         figures = {
             "hardware": target.hardware or f"{cpu['name']}, {cpu['cores']} cores, {' '.join(cpu['features'])}",

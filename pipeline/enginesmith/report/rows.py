@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from enginesmith.core.precisions import INT8, PRECISIONS
 from enginesmith.core.records import Finding, Report, TargetReport
 from enginesmith.runtime import ranking
 
@@ -42,8 +43,9 @@ def target_notes(target: TargetReport) -> list[str]:
             f"(drop {accuracy.drop:.3g}, 95% interval "
             f"{accuracy.drop_interval[0]:.3g} to {accuracy.drop_interval[1]:.3g})"
         )
-    if reduction and reduction.int8_share is not None:
-        notes.append(f"{reduction.int8_share:.0%} of multiply-adds in INT8 ({reduction.recipe})")
+    if reduction and (share := reduction.share or reduction.int8_share):
+        what = "weights" if PRECISIONS.get(target.precision, INT8).fitted else "multiply-adds"
+        notes.append(f"{share:.0%} of {what} in {target.precision.upper()} ({reduction.recipe})")
     trials = target.tuning.trials if target.tuning else []
     notes += [f"tuned: {trial.change} is {trial.gain:.2f}x as fast" for trial in trials if trial.won]
     return notes + list(dict.fromkeys(note for timing in target.benchmarks for note in timing.notes))

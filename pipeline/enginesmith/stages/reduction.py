@@ -9,6 +9,7 @@ from enginesmith import backends
 from enginesmith.backends import Form
 from enginesmith.config.targets import Target
 from enginesmith.core.errors import EnginesmithError, listing
+from enginesmith.core.precisions import INT8, PRECISIONS, Precision
 from enginesmith.core.records import Reduced, Survey
 from enginesmith.core.storage import Files
 from enginesmith.core.targets import Setup
@@ -45,9 +46,10 @@ class Ranges(Job[Survey]):
 
 
 class Reduce(Job[Reduced]):
-    """Searches for the FP16 or INT8 graph."""
+    """Searches for the graph in a lower precision."""
 
     graph: Files
+    precision: Precision
     form: Form
     setup: Setup | None
     """Candidates run on this backend, on the CPU, unless they are simulated."""
@@ -80,8 +82,8 @@ class Reduce(Job[Reduced]):
 
 def job_for(run: Run, target: Target, graph: Files, bundle: Bundle, quantiser: str | None, real: bool) -> Reduce | None:
     """The job that takes a float graph to the target's precision, where one is needed."""
-    form, statistics = backends.form(target), None
-    if quantiser and form.graph != "quantised":
+    form, precision, statistics = backends.form(target), PRECISIONS[target.precision], None
+    if quantiser and precision != INT8:
         raise EnginesmithError(
             f"the model is quantised already ({quantiser}), so this would not be {target.precision.upper()}. "
             "Use precision: int8, which keeps its scales, or deploy the float model that it was made from"
@@ -89,21 +91,22 @@ def job_for(run: Run, target: Target, graph: Files, bundle: Bundle, quantiser: s
     if form.graph == "float" or (quantiser and not quantiser.startswith("Dequantize")):
         return None
     lean, work, unsafe = dataclasses.replace(bundle, parts={}, accuracy=type(bundle.accuracy)()), {}, []
-    if form.graph == "quantised":
+    if bundle.limits(precision).precision.calibrated:
         calibrated = run.do(Calibrate(graph, lean.only(*CALIBRATING)), f"{target.name}: calibrate")
         statistics, work = calibrated.files, calibrated.result.work
-    if form.half_around or (form.graph == "rounded" and form.simulated):
+    if form.half_around or (form.graph == "rounded" and form.simulated and form.element == Form.element):
         job = Ranges(graph, lean.only(*GENERATED, "calibration", "held_out"))
         unsafe = run.do(job, f"{target.name}: measure ranges").result.unsafe
     data, accuracy = bundle.only(*GENERATED, *CALIBRATING, "held_out", "resized"), bundle.accuracy
     setup = None if form.simulated else target.setup
-    budget = accuracy.search_seconds, accuracy.max_drop if statistics and bundle.scored else None
-    return Reduce(graph, form, setup, target.keep_fp32, data, statistics, work, unsafe, *budget, real or not statistics)
+    max_drop = accuracy.max_drop if precision.metric_may_decide and bundle.scored else None
+    budget = accuracy.search_seconds, max_drop, real or not statistics
+    return Reduce(graph, precision, form, setup, target.keep_fp32, data, statistics, work, unsafe, *budget)
 
 
 def advice(run: Run, target: Target, job: Reduce, found: Reduced) -> str:
     """What to add to the failure of a reduced engine that ran and missed."""
-    if job.statistics and not found.most_sensitive:
+    if job.form.graph != "rounded" and not found.most_sensitive:
         ranking = dataclasses.replace(job, only_ranks=True)
         found.most_sensitive = run.do(ranking, f"{target.name}: rank layers").result.most_sensitive
     best = f". That is the best of {len(found.tried)} tried ({found.recipe})" if found.tried else ""

@@ -38,6 +38,7 @@ ONNXRUNTIME = Backend(
         **{(device, "fp32"): Form() for device in ("cpu", "cuda")},
         **{(device, "fp16"): Form("rounded", simulated=True) for device in ("cpu", "cuda")},
         ("cpu", "int8"): Form("quantised", Grids(symmetric=False, top=63, integer_results=True)),
+        ("cpu", "int4"): Form("blocks", opset=21),
         ("cuda", "int8"): "ONNX Runtime's CUDA provider would compute this in float; use tensorrt for INT8",
     },
     options=OnnxRuntimeOptions,

@@ -47,7 +47,8 @@ OPENVINO = Backend(
             ("fp16", Form("rounded", simulated=device != "cpu", in_ir=True)),
             ("int8", Form("quantised", grids(device), in_ir=True)),
         )
-    },
+    }
+    | {("cpu", "int4"): Form("blocks", opset=21)},
     options=OpenVinoOptions,
     run_time_options=frozenset(OpenVinoOptions.model_fields),
     relaxed=lambda setup: setup.options.inference_precision in ("bf16", "f16"),

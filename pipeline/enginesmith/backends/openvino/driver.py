@@ -61,7 +61,8 @@ def store_in_half(model: Any, kept: Collection[Any], tensors: set[str]) -> None:
     import openvino as ov
 
     pinned = {op.get_name() for op in kept}
-    with warnings.catch_warnings(action="ignore"):  # 2026 has no other way from Python, and deprecates this one
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # 2026 has no other way from Python, and deprecates this one
         for op in kept:
             op.get_rt_info()["precise_0"] = ""  # saved as DisablePrecisionConversion: it does not compute in f16
     floats = [op for op in model.get_ops() if op.get_type_name() == "Constant" and op.get_element_type() == ov.Type.f32]

@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 from pydantic import ByteSize, Field, field_validator
 
 from enginesmith.backends.spec import Backend, Form, Grids
-from enginesmith.backends.tensorrt import passes
+from enginesmith.backends.tensorrt import cards, passes
 from enginesmith.core.fields import Existing, OrOne, Section, Text, misfit, one_of
 
 Compatibility = Literal["none", "ampere_plus", "same_compute_capability"]
@@ -40,7 +40,7 @@ class TensorRtOptions(Section):
 
 class TensorRtRtxOptions(TensorRtOptions):
     compute_capabilities: Annotated[list[Text], OrOne] = []
-    """The GPUs that the engine covers, such as `[8.6, 8.9]` or `[current]` (default: 8.6, 8.9 and 12.0)."""
+    """The GPUs that the engine covers, such as `[8.6, 8.9]` or `[current]` (default: those that have the precision)."""
 
     @field_validator("compute_capabilities")
     @classmethod
@@ -52,6 +52,9 @@ class TensorRtRtxOptions(TensorRtOptions):
         return names
 
 
+_WITHOUT_BF16 = frozenset({"DeformConv", "GridSample", "Mish", "NonZero", "TopK"})
+_FP8_GRIDS = Grids(symmetric=True, top=448, floating=True)
+
 TENSORRT = Backend(
     name="tensorrt",
     wheels=("tensorrt", "tensorrt-cu13", "tensorrt-cu12"),
@@ -60,10 +63,14 @@ TENSORRT = Backend(
         ("cuda", "fp32"): Form(),
         ("cuda", "fp16"): Form("rounded", simulated=True),
         ("cuda", "int8"): Form("quantised", Grids(symmetric=True, top=127), simulated=True, half_around=True),
+        ("cuda", "bf16"): Form("rounded", simulated=True, element="BFLOAT16", wide=_WITHOUT_BF16, opset=22),
+        ("cuda", "fp8"): Form("quantised", _FP8_GRIDS, simulated=True, half_around=True, opset=19),
+        ("cuda", "int4"): Form("blocks", simulated=True, half_around=True, opset=21),
     },
     options=TensorRtOptions,
     run_time_options=frozenset({"cuda_graph"}),
     relaxed=lambda setup: setup.options.tf32,
+    objection=cards.objection,
     tied_to=lambda options: {"card"} if options.version_compatible else {"card", "version"},
     challengers=lambda _, throughput: [] if throughput else [{"cuda_graph": False}, {"optimization_level": 5}],
     matrices=Path(__file__).with_name("matrices"),

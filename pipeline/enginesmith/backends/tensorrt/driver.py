@@ -13,6 +13,7 @@ from typing import Any, cast
 from filelock import FileLock
 
 from enginesmith import backends, cuda
+from enginesmith.backends.tensorrt import cards
 from enginesmith.core import storage
 from enginesmith.core.errors import EnginesmithError, suggest
 from enginesmith.core.records import Built, Capability, Signature
@@ -21,7 +22,6 @@ from enginesmith.core.targets import Setup
 from enginesmith.cuda.runner import PlanRunner, load_plugins, logger_for
 
 ARTIFACT = "model.engine"
-RTX_DEFAULT_CARDS = ["SM86", "SM89", "SM120"]
 
 
 class Refused(EnginesmithError):
@@ -41,7 +41,11 @@ def probe(setup: Setup) -> Capability:
     if int(version.split(".")[0]) < 10 and setup.backend == "tensorrt":
         return Capability(version=version, reason=f"needs TensorRT 10 or 11, not {version}: pip install -U tensorrt")
     if not isinstance(card, str):
-        return Capability(version=version, build=True, run=True, hardware=card.kind)
+        if not (reason := cards.lacks(setup, "SM{}{}".format(*card.capability))):
+            return Capability(version=version, build=True, run=True, hardware=card.kind)
+        listed = getattr(setup.options, "compute_capabilities", ())
+        for_others = bool(listed) and "CURRENT" not in listed
+        return Capability(version=version, build=for_others, reason=f"{card.name}: {reason}")
     ahead_of_time = setup.backend == "tensorrt-rtx" and "CURRENT" not in setup.options.compute_capabilities
     return Capability(version=version, build=ahead_of_time and not setup.gpu, reason=card)
 
@@ -58,12 +62,12 @@ def why_not_here(plan: Path, setup: Setup) -> str | None:
     with _on_card(setup) as card:
         if card is None or setup.backend != "tensorrt-rtx":
             return None
-        cards, runtime = setup.options.compute_capabilities or RTX_DEFAULT_CARDS, trt.Runtime(logger_for(trt))
+        runtime = trt.Runtime(logger_for(trt))
         with plan.open("rb") as file:
             _, causes = runtime.get_engine_validity(file.read(runtime.engine_header_size))
-    listed = "CURRENT" in cards or "SM{}{}".format(*card.capability) in cards
-    if int(causes) & int(trt.EngineInvalidityDiagnostics.UNSUPPORTED_CC) or not listed:
-        return f"the plan covers {', '.join(cards)}, and this card is {card.kind}"
+    if int(causes) & int(trt.EngineInvalidityDiagnostics.UNSUPPORTED_CC):
+        covered = ", ".join(cards.covered(setup)) or "TensorRT-RTX's default cards"
+        return f"the plan covers {covered}, and this card is {card.kind}; set options.compute_capabilities"
     return None
 
 
@@ -170,10 +174,10 @@ def _configure(trt: Any, config: Any, setup: Setup) -> None:
     if options.hardware_compatibility != "none":
         level = getattr(trt.HardwareCompatibilityLevel, options.hardware_compatibility.upper())
         config.hardware_compatibility_level = level
-    if cards := getattr(options, "compute_capabilities", None):
+    if covered := cards.covered(setup):
         known = [name for name in trt.ComputeCapability.__members__ if name != "NONE"]
-        config.num_compute_capabilities = len(cards)
-        for index, name in enumerate(cards):
+        config.num_compute_capabilities = len(covered)
+        for index, name in enumerate(covered):
             if name not in known:
                 raise EnginesmithError(
                     f"TensorRT-RTX cannot target {name}; it has {', '.join(known)}. Use tensorrt there"

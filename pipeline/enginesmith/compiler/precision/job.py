@@ -7,7 +7,8 @@ from pathlib import Path
 import onnx_ir as ir
 
 from enginesmith.compiler.graphs import files, tidying
-from enginesmith.compiler.precision import calibration, fp16, int8, qdq, search
+from enginesmith.compiler.precision import calibration, qdq, quantising, rounding, search
+from enginesmith.compiler.rewrites.legacy_files import raise_opset
 from enginesmith.core.errors import EnginesmithError
 from enginesmith.core.records import Reduced, Survey
 from enginesmith.measure.bundle import Bundle
@@ -19,7 +20,7 @@ def _typed(graph: Path) -> ir.Model:
 
 
 def calibrate(graph: Path, bundle: Bundle, folder: Path) -> Survey:
-    """One pass over the samples, for every INT8 target that has this graph."""
+    """One pass over the samples, for every quantised target that has this graph."""
     if next(bundle.data("calibration", "stretched"), None) is None:
         raise EnginesmithError("no calibration sample lies within this target's `dims`")
     model = _typed(graph)
@@ -28,12 +29,12 @@ def calibrate(graph: Path, bundle: Bundle, folder: Path) -> Survey:
 
 
 def measure_ranges(graph: Path, bundle: Bundle) -> Survey:
-    return Survey(unsafe=fp16.unsafe_nodes(_typed(graph), bundle))
+    return Survey(unsafe=rounding.unsafe_nodes(_typed(graph), bundle))
 
 
 def reduce(task: search.Task, folder: Path, only_ranks: bool = False) -> Reduced:
-    model = _typed(task.graph)
+    raise_opset(model := _typed(task.graph), task.form.opset)
     if task.form.graph == "rounded":
-        return fp16.reduce(task, model, folder)
-    found = int8.Search(task, model)
+        return rounding.reduce(task, model, folder)
+    found = quantising.Search(task, model)
     return Reduced(recipe="", most_sensitive=found.most_sensitive()) if only_ranks else found.run(folder)

@@ -1,7 +1,8 @@
-"""INT8 as QuantizeLinear/DequantizeLinear pairs, in the form that each runtime fuses."""
+"""INT8 and FP8 as QuantizeLinear/DequantizeLinear pairs, in the form that each runtime fuses."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +29,24 @@ class Recipe:
     """Round weights so that their errors cancel, and take what is left of their mean out of the bias."""
     scores: bool = False
     """Quantise attention's queries and keys too."""
+    block: int = 0
+    """The most input channels that share a scale, where only weights are quantised."""
+
+
+_FP8 = ir.DataType.FLOAT8E4M3FN.numpy()
+
+
+def products(model: ir.Model, form: Grids) -> list[ir.Node]:
+    """TensorRT's FP8 convolutions need one group, channels in sixteens and a kernel of at most 32 values."""
+
+    def has_kernel(node: ir.Node) -> bool:
+        if node.op_type in ("MatMul", "Gemm"):
+            return True
+        shape = tuple(node.inputs[1].shape)
+        plain = node.op_type == "Conv" and nodes.attribute(node, "group", 1) == 1 and len(shape) <= 4
+        return plain and not shape[0] % 16 and not shape[1] % 16 and math.prod(shape[2:]) <= 32
+
+    return [node for node in weighted_layers(model) if not form.floating or has_kernel(node)]
 
 
 def _activated(value: ir.Value) -> ir.Value:
@@ -179,6 +198,8 @@ class Quantiser:
         return self.symmetric or (self.form.stationary and lone_skip) or (self.form.signed_rows and linear and centred)
 
     def _grid(self, low: float, high: float, symmetric: bool, top: int = 127) -> tuple[np.ndarray, np.ndarray]:
+        if self.form.floating:  # where room for larger values costs no digits
+            return self._scale(2 * max(-low, high) / self.form.top), np.zeros((), _FP8)
         if symmetric:
             return self._scale(max(-low, high) / top), np.zeros((), np.int8)
         scale = self._scale((high - low) / 255)
@@ -194,16 +215,16 @@ class Quantiser:
         scale = np.abs(exact).max(others) / top
         scale = self._scale(np.maximum(scale, np.abs(bias) / input_scale / 2**30) if integer_bias else scale)  # type: ignore[arg-type]
         spread = np.expand_dims(scale, others)
-        levels = np.clip(np.round(exact / spread), -top, top)
+        levels = weights.nearest(exact / spread, top, self.form.floating)
+        element = _FP8 if self.form.floating else np.int8
         if self.recipe.correction and exact.shape[1 - axis] == seen.rows.shape[1] > 1:  # not for grouped convolutions
             if (key := (node.name, scale.tobytes())) not in self._memory:
                 moved = np.moveaxis(exact / spread, 1 - axis, 0)
-                rounded = weights.compensated(
-                    moved.reshape(len(moved), -1), seen.rows / (1 if factor is None else factor), top
-                )
-                self._memory[key] = np.moveaxis(rounded.reshape(moved.shape), 0, 1 - axis).astype(np.int8)
-            levels = self._memory[key]
-        stored = levels.astype(np.int8), scale, np.zeros(scale.shape, np.int8)
+                rows = seen.rows / (1 if factor is None else factor)
+                rounded = weights.compensated(moved.reshape(len(moved), -1), rows, top, self.form.floating)
+                self._memory[key] = np.moveaxis(rounded.reshape(moved.shape), 0, 1 - axis).astype(element)
+            levels = self._memory[key].astype(np.float32)
+        stored = levels.astype(element), scale, np.zeros(scale.shape, element)
         node.replace_input_with(1, g.DequantizeLinear(*map(g.constant, stored), axis=axis))
         if self.recipe.correction and node.op_type != "ConvTranspose":
             divisor, grid = 1 if factor is None else factor, (nodes.constant(x) for x in self._pairs[source][1:])
@@ -230,6 +251,8 @@ class Quantiser:
 
 
 def _rounding_errors(rows: np.ndarray, scale: Any, zero: Any) -> np.ndarray:
+    if zero.dtype == _FP8:
+        return np.asarray(weights.nearest(rows / scale, 448, floating=True) * scale - rows)
     span = np.iinfo(zero.dtype)
     return np.asarray(np.clip(np.round(rows / scale), span.min - int(zero), span.max - int(zero)) * scale - rows)
 

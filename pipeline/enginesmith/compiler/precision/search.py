@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from enginesmith.backends import Form, Setup
+from enginesmith.core.precisions import Precision
 from enginesmith.jobs import workers
 from enginesmith.measure.bundle import Bundle
 
@@ -20,6 +21,7 @@ class Task(NamedTuple):
     """The fields of the job `Reduce`, where they are explained."""
 
     graph: Path
+    precision: Precision
     form: Form
     setup: Setup | None
     keep_fp32: list[str]

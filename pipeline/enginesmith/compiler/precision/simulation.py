@@ -1,4 +1,4 @@
-"""Runs a finished graph on the CPU as the device would compute it. ONNX Runtime by itself hides FP16's overflow."""
+"""Runs a finished graph on the CPU as a GPU would compute it. ONNX Runtime hides FP16's overflow and lacks BF16."""
 
 from __future__ import annotations
 
@@ -17,21 +17,21 @@ from enginesmith.core.records import Verdict
 from enginesmith.measure.bundle import Bundle
 from enginesmith.measure.verify import verify
 
-HALF, FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
+FLOAT = ir.DataType.FLOAT
+_STORED = {one.numpy() for one in (ir.DataType.INT8, ir.DataType.INT4, ir.DataType.FLOAT8E4M3FN)}
 
 
-def with_rounding(model: ir.Model) -> bool:
-    """Turn each FP16 tensor into an FP32 one that is rounded to FP16. False if there is none."""
-    tidying.infer_types(model)
+def with_rounding(model: ir.Model, narrow: ir.DataType = ir.DataType.FLOAT16) -> bool:
+    """Turn each tensor of the narrow type into an FP32 one that is rounded to it. False if there is none."""
     graph = model.graph
     ports = (value for node in graph if nodes.subgraphs(node) for value in (*node.inputs, *node.outputs))
-    if any(nodes.is_tensor(value, HALF) for value in ports):
+    if any(nodes.is_tensor(value, narrow) for value in ports):
         return False
-    halves = [value for node in graph for value in node.outputs if nodes.is_tensor(value, HALF)]
+    halves = [value for node in graph for value in node.outputs if nodes.is_tensor(value, narrow)]
     if not halves:
         return False
     for value in (*graph.inputs, *graph.initializers.values()):
-        if nodes.is_tensor(value, HALF):
+        if nodes.is_tensor(value, narrow):
             value.type = ir.TensorType(FLOAT)  # a new object, since clones share theirs
             if value.const_value is not None:
                 value.const_value = ir.tensor(value.const_value.numpy().astype(np.float32), name=value.name)
@@ -45,7 +45,7 @@ def with_rounding(model: ir.Model) -> bool:
             )
         if node.op_type in _EXACT:
             continue
-        down = ir.node("Cast", [None], {"to": int(HALF)})
+        down = ir.node("Cast", [None], {"to": int(narrow)})
         up = ir.node("Cast", down.outputs, {"to": int(FLOAT)})
         rounded = up.outputs[0]
         rounded.name, rounded.type, value.name = value.name, value.type, f"{value.name}~exact"
@@ -64,18 +64,24 @@ def _dequantise_weights(model: ir.Model) -> None:
     """Once, where a session that may not optimise would do it on every call."""
     for node in [node for node in model.graph if node.op_type == "DequantizeLinear"]:
         levels, scale, zero = (nodes.constant(nodes.operand(node, index)) for index in range(3))
-        if levels is None or levels.dtype != np.int8 or scale is None or scale.ndim != 1 or zero is None or zero.any():
+        if levels is None or levels.dtype not in _STORED or scale is None or scale.ndim == 0:
             continue
-        shape = [-1 if axis == nodes.attribute(node, "axis", 1) % levels.ndim else 1 for axis in range(levels.ndim)]
-        g = Builder(model, node)
-        g.replace(node, g.constant((levels * scale.reshape(shape).astype(np.float32)).astype(scale.dtype)))
+        if nodes.operand(node, 2) is not None and (zero is None or zero.astype(np.float32).any()):
+            continue
+        axis, g = nodes.attribute(node, "axis", 1) % levels.ndim, Builder(model, node)
+        if size := nodes.attribute(node, "block_size"):
+            spread = scale.take(np.arange(levels.shape[axis]) // size, axis)
+        else:
+            spread = scale.reshape([-1 if one == axis else 1 for one in range(levels.ndim)])
+        g.replace(node, g.constant((levels.astype(np.float32) * spread.astype(np.float32)).astype(scale.dtype)))
     tidying.sweep(model)
 
 
 def open_model(model: ir.Model) -> Runner:
     """The model is changed, so pass a copy of one that is still needed."""
     _dequantise_weights(model)
-    rounds = with_rounding(model)
+    tidying.infer_types(model)
+    rounds = with_rounding(model) | with_rounding(model, ir.DataType.BFLOAT16)
     with files.temporary(model) as path:
         return onnxruntime.open_graph(path, optimise=not rounds)
 

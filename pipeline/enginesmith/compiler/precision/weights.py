@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import ml_dtypes
 import numpy as np
 
 from enginesmith.compiler.precision.calibration import Statistics
 
 _ALPHAS = (0.5, 0.75, 1.0)
 _FLOORS = (0.1, 0.5, 0.9, 0.99)  # channels under this quantile of the ranges are given that range
+_CLIPPINGS = (1.0, 0.93, 0.86, 0.79, 0.72)  # of a block's range
 _BLOCK = 256  # input channels whose errors are traded against each other
 _DAMPING = 0.03  # of the mean variance; it keeps a draw of rows from being fitted too closely
 
@@ -45,8 +47,37 @@ def smoothing_factors(weights: np.ndarray, inputs: Sequence[Statistics], top: in
     return factors(peaks.max(0), *min([(None, 0.0), *itertools.product(_ALPHAS, _FLOORS)], key=error))
 
 
-def compensated(weights: np.ndarray, rows: np.ndarray, top: int) -> np.ndarray:
-    """Round weights that are in units of their step, and let later channels make up for each one's error (GPTQ)."""
+def nearest(values: np.ndarray, top: int, floating: bool = False) -> np.ndarray:
+    """The closest whole number, or FP8 value, up to `top` in size."""
+    if floating:
+        return np.clip(values, -top, top).astype(ml_dtypes.float8_e4m3fn).astype(np.float32)
+    return np.asarray(np.clip(np.round(values), -top, top))
+
+
+def in_blocks(weights: np.ndarray, size: int, rows: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    """Levels from -8 to 7, and for each block the positive FP16 scale that leaves the least error in the result."""
+    blocks = weights.reshape(-1, size, weights.shape[1])
+    heed = np.ones(len(weights), np.float32) if rows is None else np.square(rows).mean(0)
+    heed = (heed + _DAMPING * heed.mean() + 1e-30).reshape(-1, 1, size)
+    whole = np.maximum(blocks.max(1, keepdims=True) / 7, blocks.min(1, keepdims=True) / -8)
+    options = [np.clip(whole * share, 2.0**-24, 6e4).astype(np.float16).astype(np.float32) for share in _CLIPPINGS]
+    errors = [heed @ np.square(np.clip(np.round(blocks / one), -8, 7) * one - blocks) for one in options]
+    scales = np.choose(np.argmin(errors, 0), options)[:, 0]
+
+    def rounded(values: np.ndarray, channel: int) -> np.ndarray:
+        return np.asarray(np.clip(np.round(values / scales[channel // size]), -8, 7) * scales[channel // size])
+
+    fitted = weights if rows is None else _compensated(weights, rows, rounded)
+    return np.clip(np.round(fitted / scales.repeat(size, 0)), -8, 7).astype(np.int8), scales
+
+
+def compensated(weights: np.ndarray, rows: np.ndarray, top: int, floating: bool = False) -> np.ndarray:
+    """For weights that are in units of their step."""
+    return _compensated(weights, rows, lambda values, _: nearest(values, top, floating))
+
+
+def _compensated(weights: np.ndarray, rows: np.ndarray, rounded: Callable[[np.ndarray, int], np.ndarray]) -> np.ndarray:
+    """Round one channel after another, and let the later ones make up for each one's error (GPTQ)."""
     levels, centred = np.empty_like(weights), (rows - rows.mean(0)).astype(np.float64)
     order = np.argsort(-np.square(centred).sum(0), kind="stable")  # the channels that matter most get the most help
     count = -(-len(order) // _BLOCK)
@@ -58,6 +89,6 @@ def compensated(weights: np.ndarray, rows: np.ndarray, top: int) -> np.ndarray:
         errors = np.empty((len(block), weights.shape[1]), np.float32)
         for index, channel in enumerate(block):
             wanted = weights[channel] - carry[index, :index] @ errors[:index]
-            levels[channel] = np.clip(np.round(wanted), -top, top)
+            levels[channel] = rounded(wanted, channel)
             errors[index] = wanted - levels[channel]
     return levels

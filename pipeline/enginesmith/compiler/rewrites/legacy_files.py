@@ -61,16 +61,17 @@ def modernise(model: ir.Model) -> list[str]:
     return mended
 
 
-def raise_opset(model: ir.Model) -> None:
-    if nodes.opset(model) >= OLDEST_OPSET:
+def raise_opset(model: ir.Model, least: int = OLDEST_OPSET) -> None:
+    if nodes.opset(model) >= least:
         return
     from onnxscript import version_converter
 
-    old = nodes.opset(model)
+    old, new = nodes.opset(model), max(least, 20)
     try:
-        version_converter.convert_version(model, 20, fallback=True)
+        version_converter.convert_version(model, new, fallback=True)
     except Exception as error:
         raise EnginesmithError(
-            f"opset {old} cannot be converted to 20 ({brief(error)}); export the model again"
+            f"opset {old} cannot be converted to {new} ({brief(error)}); export the model again"
         ) from error
+    model.ir_version = max(model.ir_version, 10 if new > 20 else 9)  # where INT4 and FP8 came in
     tidying.infer_types(model)

@@ -1,4 +1,4 @@
-"""An FP16 graph that keeps in FP32 just what would overflow, underflow or miss the limit."""
+"""An FP16 or BF16 graph that keeps in FP32 just what would overflow, underflow or miss the limit."""
 
 from __future__ import annotations
 
@@ -14,7 +14,6 @@ from enginesmith.compiler.graphs import files, nodes
 from enginesmith.compiler.precision import half, layers, ranges, search, simulation
 from enginesmith.compiler.precision.nncf_int8 import Nncf
 from enginesmith.core.errors import EnginesmithError
-from enginesmith.core.precisions import FP16
 from enginesmith.core.records import Reduced
 from enginesmith.core.samples import Sample
 from enginesmith.core.storage import GRAPH, copy_graph
@@ -41,9 +40,10 @@ def unsafe_nodes(model: ir.Model, bundle: Bundle) -> list[str]:
 
 
 def safe_nodes(model: ir.Model, task: search.Task) -> list[str]:
-    """The nodes whose ranges FP16 can hold, less those that the target pins."""
-    kept = {*task.unsafe, *layers.matching(model, task.keep_fp32)}
-    return [name for name in half.candidates(model) if name not in kept]
+    """Less those that the target pins. BF16 has FP32's range, so only what needs its digits is unsafe there."""
+    unsafe = ranges.unsafe_nodes(model, {}) if half.element(task.form) == half.BRAIN else task.unsafe
+    kept = {*unsafe, *layers.matching(model, task.keep_fp32)}
+    return [name for name in half.candidates(model, task.form) if name not in kept]
 
 
 def _is_weight(value: ir.Value | None) -> bool:
@@ -52,7 +52,8 @@ def _is_weight(value: ir.Value | None) -> bool:
 
 def reduce(task: search.Task, model: ir.Model, folder: Path) -> Reduced:
     graph, setup, bundle = task.graph, task.setup, task.data
-    clock, limits = search.Clock(task.search_seconds), bundle.limits(FP16)
+    clock, limits = search.Clock(task.search_seconds), bundle.limits(task.precision)
+    name = task.precision.name.upper()
     stored = Nncf(task, model) if task.form.in_ir else None
     runs_here = stored is not None and setup is not None
     if runs_here and setup and not task.keep_fp32:  # OpenVINO's own compression stands where it is good enough
@@ -69,14 +70,15 @@ def reduce(task: search.Task, model: ir.Model, folder: Path) -> Reduced:
         possible = [node.name for node in model.graph if any(map(_is_weight, node.inputs)) or node.name in pinned]
         safe = [name for name in possible if name not in pinned]
     else:
-        possible, safe = half.candidates(model), safe_nodes(model, task)
-    result = Reduced(recipe="FP16 weights" if runs_here else "measured ranges")
+        possible, safe = half.candidates(model, task.form), safe_nodes(model, task)
+    method = "measured ranges" if half.element(task.form) == half.HALF else "rounding"
+    result = Reduced(recipe="FP16 weights" if runs_here else method)
     if not safe:
-        what = "has weights that FP16 can hold" if runs_here else "can compute in FP16 safely"
+        what = "has weights that FP16 can hold" if runs_here else f"can compute in {name} safely"
         raise EnginesmithError(f"no layer of this model {what}, so this would be FP32; use precision: fp32")
 
     def converted(chosen: Collection[str]) -> ir.Model:
-        half.convert(copy := model.clone(), set(chosen))
+        half.convert(copy := model.clone(), set(chosen), half.element(task.form))
         return copy
 
     def excess(chosen: Collection[str]) -> float:
@@ -86,7 +88,7 @@ def reduce(task: search.Task, model: ir.Model, folder: Path) -> Reduced:
             run = simulation.open_model(converted(chosen))
         return Comparison(limits, bundle.signature).run(run, steering(bundle)).excess()
 
-    workers.progress("rounding to FP16")
+    workers.progress(f"rounding to {name}")
     tried = [(excess(safe), safe)]
     if tried[0][0] > AIM:
         ranked = search.rank(safe, excess, clock)

@@ -1,4 +1,4 @@
-"""An INT8 graph within the accuracy budget: better calibration first, then the fewest layers back to float."""
+"""A quantised graph within the accuracy budget: better calibration first, then the fewest layers back to float."""
 
 from __future__ import annotations
 
@@ -14,16 +14,16 @@ import onnx_ir as ir
 
 from enginesmith.backends import Runner
 from enginesmith.compiler.graphs import nodes
-from enginesmith.compiler.precision import calibration, fp16, layers, qdq, search
+from enginesmith.compiler.precision import blocks, layers, qdq, rounding, search
 from enginesmith.compiler.precision.nncf_int8 import Nncf
-from enginesmith.compiler.precision.own_int8 import Qdq
+from enginesmith.compiler.precision.own_qdq import Qdq
 from enginesmith.core.errors import EnginesmithError
 from enginesmith.core.precisions import INT8
 from enginesmith.core.records import Reduced
 from enginesmith.jobs import workers
 from enginesmith.measure.comparison import Comparison, Limits
 
-LEAST_SHARE = 0.1  # of multiply-adds; with less, the engine is not called INT8
+LEAST_SHARE = 0.1  # of multiply-adds or weights; with less, the engine does not have the precision
 ERROR_PER_DROP = 10  # on ImageNet classifiers, a relative L2 error of 0.1 costs under one point of top-1
 _ROOM_TO_SPARE = 0.3  # of the aim
 _WORTH_INTEGER_SCORES = 1.05  # times the error without them
@@ -48,15 +48,16 @@ class Attempt:
 class Search:
     def __init__(self, task: search.Task, model: ir.Model) -> None:
         self.task, self.model, self.bundle = task, model, (bundle := task.data)
-        self.clock, self.limits = search.Clock(task.search_seconds), bundle.limits(INT8)
-        self.work = task.work
+        self.clock, self.limits = search.Clock(task.search_seconds), bundle.limits(task.precision)
+        self.name, self.only_weights = task.precision.name.upper(), task.form.graph == "blocks"
+        self.work = blocks.weight_counts(model) if self.only_weights else task.work
+        self.own = (blocks.Blocks if self.only_weights else Qdq)(task, model)
         self.pinned = layers.matching(model, task.keep_fp32)
-        self.layers = [node.name for node in calibration.weighted_layers(model) if node.name not in self.pinned]
+        self.layers = [name for name in self.own.layers if name not in self.pinned]
         if not self.layers:
-            raise EnginesmithError(
-                "there is no convolution or matrix product with weights to quantise; use fp16 or fp32"
-            )
-        self.own = Qdq(task, model)
+            in_blocks = f"matrix product with a multiple of {blocks.SIZES[-1]} inputs and an even number of outputs"
+            wanted = in_blocks if self.only_weights else "convolution or matrix product with weights"
+            raise EnginesmithError(f"there is no {wanted} to quantise to {self.name}; use fp16 or fp32")
         self.nncf = Nncf(task, model) if task.form.in_ir else None
         self.attempts: list[Attempt] = []
         self._best: Any = None
@@ -78,13 +79,16 @@ class Search:
 
     def error(self, run: Runner, quick: bool = False) -> float:
         """Over the held-out set, unless a single size comes near its limit. A quick one takes a few batches."""
+        comparison = Comparison(self.limits, self.bundle.signature)
+        if not self.limits.precision.calibrated:
+            return _SCALE * comparison.run(run, rounding.steering(self.bundle)).excess()
         held, resized = self.bundle.data("held_out"), self.bundle.data("resized")
         if quick:
             held = itertools.islice(
                 held, math.ceil(_RANKING_SAMPLES / self.bundle.count(next(self.bundle.data("held_out", "resized"))))
             )
         judged = itertools.chain(held, resized if not quick or self._size_misses else ())
-        comparison = Comparison(self.limits, self.bundle.signature).run(run, judged)
+        comparison.run(run, judged)
         overall, worst = comparison.excess(overall=True), comparison.excess()
         self._size_misses |= not quick and worst > max(_MARGIN, 1.5 * overall)
         return _SCALE * (worst if worst > _MARGIN or not overall or (quick and self._size_misses) else overall)
@@ -104,7 +108,7 @@ class Search:
     @property
     def best_own_recipe(self) -> qdq.Recipe:
         whole = [one for one in self.attempts if isinstance(one.recipe, qdq.Recipe) and not one.kept]
-        return min(whole, key=lambda one: one.error).recipe if whole else self.own.recipes[2]
+        return min(whole, key=lambda one: one.error).recipe if whole else self.own.recipes[-2]
 
     def maker(self, recipe: Any) -> Any:
         return self.own if isinstance(recipe, qdq.Recipe) else self.nncf
@@ -113,7 +117,7 @@ class Search:
         made = (maker := self.maker(recipe)).make(recipe, self.pinned | set(kept))
         share = self.share(maker.quantised(made, self.work))
         self.attempts.append(Attempt(recipe, set(kept), self.error(maker.open(made)), share))
-        print(f"{recipe.name}, {len(kept)} layers in float: error {self.attempts[-1].error:.4f}, {share:.0%} INT8")
+        print(f"{recipe.name}, {len(kept)} layers in float: error {self.attempts[-1].error:.4f}, share {share:.0%}")
         if self.best is self.attempts[-1]:
             self._best = made
         return self.attempts[-1].error
@@ -126,9 +130,10 @@ class Search:
 
     def run(self, folder: Path) -> Reduced:
         # Better calibration costs no speed, so every recipe gets its turn.
+        # Smaller blocks do, so they wait until they are needed.
         # NNCF also quantises attention's own products, which is faster, so it stands where it has room to spare.
         turns: list[tuple[Any, float]] = [(self.nncf.recipe, _ROOM_TO_SPARE)] if self.nncf else []
-        turns += [(recipe, 0.1) for recipe in self.own.recipes]
+        turns += [(recipe, 1 if self.only_weights else 0.1) for recipe in self.own.recipes]
         for index, (recipe, enough) in enumerate(turns):
             workers.progress(recipe.name, index / len(turns))
             met = self.attempt(recipe, ()) <= self.aim * (enough if self.task.thorough else 1)
@@ -143,20 +148,22 @@ class Search:
         self._try_scores()
         best, made, result.recipe = self.best, self._best, self.best.recipe.name
         if best.share < LEAST_SHARE:
+            what = "weights can be stored" if self.only_weights else "multiply-adds can run"
             raise EnginesmithError(
-                f"only {best.share:.0%} of the multiply-adds can run in INT8, so this would not be INT8; use fp16"
+                f"only {best.share:.0%} of the {what} in {self.name}, so this would not be {self.name}; use fp16"
             )
         if self.task.form.half_around and nodes.opset(self.model) >= 19:  # where Q/DQ takes FP16
-            self.own.in_half = fp16.safe_nodes(self.model, self.task)
+            self.own.in_half = rounding.safe_nodes(self.model, self.task)
             mixed = self.own.make(best.recipe, self.pinned | best.kept)
             if self.own.in_half and (error := self.error(self.own.open(mixed))) <= max(self.aim, best.error * 1.02):
                 made, result.recipe, best.error = mixed, f"{result.recipe}; FP16 around it", error
         self.maker(best.recipe).save(made, folder)
         in_float = [name for name in self.work if name in best.kept | self.pinned]
         result.keep_fp32 = layers.labels(self.model, in_float, self.layers)
-        result.int8_share, result.error = best.share, min(best.error, 1e30)
+        result.share, result.error = best.share, min(best.error, 1e30)
+        result.int8_share = best.share if self.task.precision == INT8 else None
         result.seconds, result.cut_short = round(self.clock.elapsed, 1), self.clock.cut_short
         for one in self.attempts:
-            figures = {"layers_in_float": len(one.kept), "error": min(one.error, 1e30), "int8_share": one.share}
-            result.tried.append({"recipe": one.recipe.name, **figures})
+            figures = {"layers_in_float": len(one.kept), "error": min(one.error, 1e30)}
+            result.tried.append({"recipe": one.recipe.name, **figures, f"{self.name.lower()}_share": one.share})
         return result

@@ -1,4 +1,4 @@
-"""INT8 by our own Q/DQ placement, for any backend."""
+"""INT8 and FP8 by our own Q/DQ placement, for any backend."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 import onnx_ir as ir
 
 from enginesmith import backends
-from enginesmith.backends import Runner
+from enginesmith.backends import Grids, Runner
 from enginesmith.backends.openvino import driver as openvino
 from enginesmith.compiler.graphs import files, nodes
 from enginesmith.compiler.precision import calibration, equalising, half, qdq, simulation
@@ -21,7 +21,7 @@ from enginesmith.core.storage import GRAPH
 
 
 class Qdq:
-    recipes = (
+    recipes: tuple[qdq.Recipe, ...] = (
         qdq.Recipe("min-max"),
         qdq.Recipe("min-max, compensated rounding", correction=True),
         qdq.Recipe("min-max, SmoothQuant, compensated rounding", smoothing=True, correction=True),
@@ -29,10 +29,11 @@ class Qdq:
     )
 
     def __init__(self, task: Task, model: ir.Model) -> None:
-        assert task.form.grids is not None and task.statistics is not None
-        self.task, self.model, self.form = task, model, task.form.grids
-        self.statistics = calibration.load(task.statistics)
-        self.layers = [node.name for node in calibration.weighted_layers(model)]
+        self.task, self.model, self.form = task, model, task.form.grids or Grids(symmetric=True, top=0)
+        self.statistics = calibration.load(task.statistics) if task.statistics else {}
+        self.layers = [node.name for node in qdq.products(model, self.form)]
+        if self.form.floating:  # its steps grow with the values, so ranges hardly matter
+            self.recipes = self.recipes[:2]
         self.scores = [node.name for node in calibration.score_products(model)] if self.form.integer_scores else []
         self.in_half: Collection[str] = ()
         self._memory: dict[Any, Any] = {}
@@ -41,12 +42,17 @@ class Qdq:
     def _equalised(self) -> tuple[ir.Model, dict[str, calibration.Statistics]]:
         return (copy := self.model.clone()), equalising.apply(copy, self.statistics, self.form)
 
-    def make(self, recipe: qdq.Recipe, kept: Collection[str]) -> ir.Model:
+    def _quantise(self, recipe: qdq.Recipe, kept: Collection[str]) -> tuple[ir.Model, dict[str, str]]:
+        """A new model, and for each new node the layer whose float type it must share."""
         model, statistics = self._equalised if recipe.smoothing else (self.model, self.statistics)
         quantiser = qdq.Quantiser(copy := model.clone(), statistics, recipe, self.form, self._memory)
         quantiser.apply({*self.layers, *self.scores} - set(kept))
+        return copy, quantiser.followers
+
+    def make(self, recipe: qdq.Recipe, kept: Collection[str]) -> ir.Model:
+        copy, followers = self._quantise(recipe, kept)
         if self.in_half:
-            halves = set(self.in_half) | {new for new, layer in quantiser.followers.items() if layer in self.in_half}
+            halves = set(self.in_half) | {new for new, layer in followers.items() if layer in self.in_half}
             half.convert(copy, halves & {node.name for node in copy.graph if node.op_type != "Constant"})
         return copy
 
