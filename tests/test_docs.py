@@ -212,10 +212,10 @@ def test_the_backend_and_precision_examples(digits):
     (info := site / "toy-1.0.dist-info").mkdir()
     (info / "METADATA").write_text("Name: toy\nVersion: 1.0\n")
     (info / "entry_points.txt").write_text(re.sub(r'project\.entry-points\.|"', "", *blocks(ARCHITECTURE, "toml")))
-    shell("enginesmith deploy digits.yaml --set 'targets=[{backend: toy, precision: bf16}]'", digits, site)
+    shell("enginesmith deploy digits.yaml --set 'targets=[{backend: toy, precision: int12}]'", digits, site)
     (target,) = json.loads((digits / "build/digits/report.json").read_text())["targets"]
     found = target["parity"]["outputs"]["logits"]
-    assert target["status"] == "verified" and target["benchmarks"] and 1e-4 < found["error"] < found["limit"] == 0.05
+    assert target["status"] == "verified" and target["benchmarks"] and 1e-5 < found["error"] < found["limit"] == 0.05
 
 
 def test_the_rewrite_example(tmp_path):

@@ -52,7 +52,8 @@ class TensorRtRtxOptions(TensorRtOptions):
         return names
 
 
-_WITHOUT_BF16 = frozenset({"DeformConv", "GridSample", "Mish", "NonZero", "TopK"})
+# From TensorRT's table of operators, and from scripts/bf16_operators.py.
+_WITHOUT_BF16 = frozenset({"ConvTranspose", "DeformConv", "GridSample", "HardSwish", "Mish", "NonZero", "TopK"})
 _FP8_GRIDS = Grids(symmetric=True, top=448, floating=True)
 
 TENSORRT = Backend(
@@ -64,7 +65,7 @@ TENSORRT = Backend(
         ("cuda", "fp16"): Form("rounded", simulated=True),
         ("cuda", "int8"): Form("quantised", Grids(symmetric=True, top=127), simulated=True, half_around=True),
         ("cuda", "bf16"): Form("rounded", simulated=True, element="BFLOAT16", wide=_WITHOUT_BF16, opset=22),
-        ("cuda", "fp8"): Form("quantised", _FP8_GRIDS, simulated=True, half_around=True, opset=19),
+        ("cuda", "fp8"): Form("quantised", _FP8_GRIDS, simulated=True, half_around=True, opset=20),
         ("cuda", "int4"): Form("blocks", simulated=True, half_around=True, opset=21),
     },
     options=TensorRtOptions,
