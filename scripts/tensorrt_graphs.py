@@ -30,17 +30,17 @@ from onnxruntime.transformers import float16, onnx_model
 from tensorrt_layers import layers
 
 TITLES = {"volo": "VOLO-D1", "vit": "ViT-B/16", "distilbert": "DistilBERT"}
+PRECISIONS = ["fp32", "fp16", "int8"]
 
 
 class Graphs(Contenders):
     """A deploy's own steps, as far as the graph. INT8 is calibrated on random numbers, which does for counting."""
 
     def __init__(self, run: Run, name: str, options: argparse.Namespace) -> None:
-        cut = {"args": {"num_hidden_layers": options.blocks}} if options.blocks else {}
-        self.name, self.folder, self.run = name, (options.work / f"{name}{options.blocks or ''}").absolute(), run
+        self.name, self.folder, self.run = name, (options.work / name).absolute(), run
         self.folder.mkdir(parents=True, exist_ok=True)
         targets = [{"backend": "tensorrt-rtx", "precision": precision} for precision in options.precisions]
-        keys = {"name": name, "model": MODELS[name] | cut, "targets": targets, "stand_ins": True}
+        keys = {"name": name, "model": MODELS[name], "targets": targets, "stand_ins": True}
         self.config, self._subject = Document(name, Path.cwd(), keys).validate(Config), None
         self.data = Data(run, self.config, run.do(Export.of(self.config), "export"))
         sets = self.data.sets()
@@ -81,12 +81,9 @@ class Graphs(Contenders):
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--models", nargs="+", choices=TITLES, default=list(TITLES))
-    parser.add_argument("--precisions", nargs="+", choices=("fp32", "fp16", "int8"), default=["fp32", "fp16"])
-    parser.add_argument("--blocks", type=int, help="keep only the first blocks of ViT and DistilBERT")
+    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS)
     parser.add_argument("--work", type=Path, default=Path("build/tensorrt-graphs"))
     options, worse = parser.parse_args(), False
-    if options.blocks and "volo" in options.models:
-        parser.error("VOLO cannot be cut; give --models vit distilbert")
     print("| model | precision | stock: layers | ours: layers | stock: fused attentions | ours: fused attentions |")
     print("|---|---|---|---|---|---|")
     for name in options.models:
@@ -97,8 +94,8 @@ def main() -> int:
                     found = [layers(graph, made.bundle.signature) for graph in made.both(target)]
                 counts, fused = list(map(len, found)), [sum(layer.is_attention for layer in one) for one in found]
                 worse |= counts[1] > counts[0] or fused[1] < fused[0]
-                title = TITLES[name] + (f", {options.blocks} blocks" if options.blocks else "")
-                print("|", " | ".join(map(str, (title, target.precision.upper(), *counts, *fused))), "|", flush=True)
+                cells = TITLES[name], target.precision.upper(), *counts, *fused
+                print("|", " | ".join(map(str, cells)), "|", flush=True)
     return worse
 
 

@@ -202,9 +202,9 @@ def card(monkeypatch):
     forms = {("cuda", "fp32"): Form(), ("cuda", "fp16"): Form("rounded", simulated=True)}
     passes = {"without_passes": TENSORRT.without_passes, "with_passes": TENSORRT.with_passes}
     backend = dataclasses.replace(toy.BACKEND, wheels=("numpy",), forms=forms, **passes)
-    monkeypatch.setitem(backends.BUILT_IN, "toy", backend)
-    monkeypatch.setattr(backends, "named", backends.BUILT_IN.get)
-    monkeypatch.setattr(half, "candidates", lambda model: [n.name for n in model.graph if n.op_type == "MatMul"])
+    known = backends.BUILT_IN | {"toy": backend}
+    monkeypatch.setattr(backends, "names", lambda: list(known))
+    monkeypatch.setattr(backends, "named", known.get)
     state, call = collections.Counter(), toy.Evaluator.__call__
 
     def uneven(self, inputs):

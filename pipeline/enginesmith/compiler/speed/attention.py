@@ -110,7 +110,9 @@ def _cut_by_heads(model: ir.Model, joint: ir.Value, reshapes: list[ir.Node], end
     """Where each part is transposed, that is done once for all of them, so that one kernel moves them all."""
     unmoved = list(range(len(joint.shape)))
     swaps = [nodes.only_consumer(reshape.outputs[0], "Transpose") for reshape in reshapes]
-    orders = [nodes.attribute(swap, "perm", []) if swap and swap.graph is model.graph else [] for swap in swaps]
+    orders: list[list[int]] = [
+        nodes.attribute(swap, "perm", []) if swap and swap.graph is model.graph else [] for swap in swaps
+    ]
     if all(orders):
         g = Builder(model, joint.producer())
         joint = g.Transpose(joint, perm=orders[0])
