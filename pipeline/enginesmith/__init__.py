@@ -7,7 +7,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
-__all__ = ["ConfigError", "DeployFailed", "Engine", "EnginesmithError", "deploy", "load"]
+__all__ = ["ConfigError", "DeployFailed", "Engine", "EnginesmithError", "deploy", "load", "refit"]
 
 # These libraries report usage from the moment they are imported, so the switches come before everything else.
 os.environ.update(
@@ -19,11 +19,12 @@ os.environ.update(
 )
 
 if TYPE_CHECKING:
-    from enginesmith.api import DeployFailed, deploy
+    from enginesmith.api import DeployFailed, deploy, refit
     from enginesmith.core.errors import ConfigError, EnginesmithError
     from enginesmith.runtime.engine import Engine, load
 
-_HOMES = {"deploy": "api", "DeployFailed": "api", "load": "runtime.engine", "Engine": "runtime.engine"}
+_HOMES = dict.fromkeys(("deploy", "refit", "DeployFailed"), "api")
+_HOMES |= dict.fromkeys(("load", "Engine"), "runtime.engine")
 _HOMES |= dict.fromkeys(("ConfigError", "EnginesmithError"), "core.errors")
 
 

@@ -1,4 +1,4 @@
-"""`enginesmith.deploy`"""
+"""`enginesmith.deploy` and `enginesmith.refit`"""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from enginesmith.config.schema import Config
 from enginesmith.core.errors import ConfigError, EnginesmithError, file_trouble
 from enginesmith.core.records import Report
 from enginesmith.stages import deploy as stages
+from enginesmith.stages import refit as refitting
 
 if TYPE_CHECKING:
     import torch
@@ -65,6 +66,26 @@ def deploy(
             result = stages.deploy(settings, None if out is None else Path(out), only, require, force)
         except OSError as error:
             raise EnginesmithError(file_trouble(error)) from error
+    return _passed(result)
+
+
+def refit(
+    folder: str | os.PathLike[str],
+    checkpoint: str | os.PathLike[str],
+    out: str | os.PathLike[str] | None = None,
+    *,
+    overrides: Sequence[str] = (),
+) -> Report:
+    """What `enginesmith refit` does: put a checkpoint's weights into a folder's engines, and verify them anew."""
+    if not isinstance(checkpoint, str | os.PathLike):
+        raise ConfigError("refit: the second argument is a checkpoint's path; write the weights with torch.save")
+    try:
+        return _passed(refitting.refit(Path(folder), Path(checkpoint), None if out is None else Path(out), overrides))
+    except OSError as error:
+        raise EnginesmithError(file_trouble(error)) from error
+
+
+def _passed(result: stages.Deployed) -> Report:
     if result.exit_status == ConfigError.exit_status:
         raise ConfigError(result.report.reason)
     if result.exit_status:

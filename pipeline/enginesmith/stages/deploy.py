@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,13 +17,15 @@ from enginesmith.core.errors import ConfigError, EnginesmithError, suggest
 from enginesmith.core.precisions import PRECISIONS
 from enginesmith.core.records import Exported, Prepared, Report
 from enginesmith.core.storage import GRAPH
+from enginesmith.jobs.cache import Entry
 from enginesmith.jobs.job import Place
 from enginesmith.jobs.run import Progress, Run, started
 from enginesmith.jobs.workers import Pool
-from enginesmith.measure.bundle import Bundle
+from enginesmith.measure.bundle import GENERATED, Bundle
 from enginesmith.runtime import ranking
 from enginesmith.stages import engines, graphs, model, output, reduction
 from enginesmith.stages.data import Data, bundled
+from enginesmith.stages.earlier import Earlier
 from enginesmith.stages.results import Results, record
 
 
@@ -49,18 +51,28 @@ def select(config: Config, only: Sequence[str] = (), require: Sequence[str] = ()
 
 
 def execute(
-    run: Run, config: Config, targets: list[Target], place_of: Callable[[Target], Place] | None = None
+    run: Run,
+    config: Config,
+    targets: list[Target],
+    place_of: Callable[[Target], Place] | None = None,
+    exported: Entry[Exported] | None = None,
+    earlier: Mapping[str, Earlier] | None = None,
 ) -> Deployed:
-    """`place_of` says where a target's engine is built and run. Its graph is always finished here."""
+    """`place_of` says where a target's engine is built and run. Its graph is always finished here.
+
+    A refit brings the model `exported` already, and each target's `earlier` engines.
+    """
     start, done = time.monotonic(), Deployed(report := Report(name=config.name, host=host.describe()))
-    found, places = {target.name: Results() for target in targets}, dict[str, Place]()
+    found = {target.name: Results(earlier=(earlier or {}).get(target.name)) for target in targets}
+    places = dict[str, Place]()
     for target in targets:
         with found[target.name].failing_alone():
             places[target.name] = place_of(target) if place_of else run
     try:
         if not places:
             raise EnginesmithError(found[targets[0].name].reason)
-        _build(run, config, [target for target in targets if target.name in places], found, places, done)
+        exported = exported or run.do(model.Export.of(config), "export")
+        _build(run, config, exported, [target for target in targets if target.name in places], found, places, done)
     except EnginesmithError as error:
         report.reason, done.exit_status, done.bundles = str(error), error.exit_status, {}
         found = {name: Results(reason="the model did not get this far") for name in found}
@@ -89,12 +101,18 @@ def execute(
 
 
 def _build(
-    run: Run, config: Config, targets: list[Target], found: dict[str, Results], places: dict[str, Place], done: Deployed
+    run: Run,
+    config: Config,
+    exported: Entry[Exported],
+    targets: list[Target],
+    found: dict[str, Results],
+    places: dict[str, Place],
+    done: Deployed,
 ) -> None:
-    exported, report = run.do(model.Export.of(config), "export"), done.report
-    known, data = exported.result, Data(run, config, exported)
+    report, known, data = done.report, exported.result, Data(run, config, exported)
     report.inputs, report.outputs, report.dims = known.signature.inputs, known.signature.outputs, known.signature.dims
-    report.route, report.repairs, report.model_hash = known.route, known.repairs, exported.files.digest
+    report.route, report.repairs = known.route, known.repairs
+    report.model_hash = exported.files.under(GRAPH, f"{GRAPH}.data", *GENERATED).digest
     report.warnings += [*filter(None, [run.cache.warning]), *known.warnings]
     _check_against(config, known)
     done.files |= exported.files.paths("bundle/")

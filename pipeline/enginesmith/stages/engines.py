@@ -105,7 +105,25 @@ def capability(place: Place, setup: Setup) -> Capability:
 
 def make(place: Place, target: Target, bundle: Bundle, results: Results) -> None:
     """Build and verify as far as `results.able` allows. An engine that `results` holds already is used as it is."""
+    given, tuned = results.engine, results.tuning
+    try:
+        _make(place, target, bundle, results)
+    except EnginesmithError as error:
+        if results.refit != "refitted":
+            raise
+        results.engine, results.tuning, results.earlier = given, tuned, None
+        results.refit, results.refit_reason = "rebuilt", f"the refitted engine failed: {error}"
+        _make(place, target, bundle, results)
+
+
+def _make(place: Place, target: Target, bundle: Bundle, results: Results) -> None:
     able, setup, given = results.able, target.setup, results.engine
+    not_refitted = {results.graph.digest if results.graph else "": "the graph is the engine"}
+
+    def note_origin() -> None:
+        if results.earlier and results.engine:
+            results.refit_reason = not_refitted.get(results.engine.digest)
+            results.refit = "rebuilt" if results.refit_reason else "refitted"
 
     def build(setup: Setup) -> tuple[Files, str | None]:
         backend, graph = backends.named(setup.backend), results.graph
@@ -115,12 +133,17 @@ def make(place: Place, target: Target, bundle: Bundle, results: Results) -> None
         plain = setup.with_options(
             {name: backend.options.model_fields[name].default for name in backend.run_time_options}
         )
+        refitted = results.earlier.refitted(place, target, plain, graph, able) if results.earlier else ""
+        if isinstance(refitted, Files):
+            return refitted, None
         built = place.do(Build(graph, plain, bundle.signature, able), f"{target.name}: build")
+        not_refitted[built.files.digest] = refitted
         return dataclasses.replace(built.files, main=built.result.file), built.result.reason
 
     if not able.build and not target.optional:
         raise EnginesmithError(f"{able.reason}. Mark the target `optional: true` to skip it on such hosts")
     results.engine, unfit = build(setup) if able.build else (None, None)
+    note_origin()
     results.status, results.reason = "built" if able.build else "skipped", unfit or able.reason
     if results.engine is None or not able.run or results.reason:
         return
@@ -132,6 +155,7 @@ def make(place: Place, target: Target, bundle: Bundle, results: Results) -> None
         winner, trials = tuning.race(place, f"{target.name}: tune {goal}", field, bundle, seconds, goal == "throughput")
         results.tuning = Tuning(options=before.options | changes[winner], cpu=host.cpu(), trials=before.trials + trials)
         setup, results.engine = field[winner].setup, field[winner].engine
+        note_origin()
     job = Verify(results.engine, setup, bundle.only(*GENERATED, *JUDGING), able)
     results.accept(place.do(job, f"{target.name}: verify").result)
     results.status = "verified"

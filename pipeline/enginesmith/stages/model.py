@@ -10,7 +10,7 @@ from typing import Any
 from enginesmith.config.schema import Benchmark, Blueprint, Config, DataSet, Preprocess
 from enginesmith.config.schema import Export as ExportOptions
 from enginesmith.core.errors import EnginesmithError
-from enginesmith.core.records import Exported, Part, Point, PreparedSet, Record, Signature, Timing
+from enginesmith.core.records import Exported, Part, Point, PreparedSet, Record, Repair, Signature, Timing
 from enginesmith.core.storage import Files
 from enginesmith.jobs.job import Job, Needs, R
 from enginesmith.measure.bundle import Bundle
@@ -77,6 +77,30 @@ class Export(OfModel[Exported]):
         else:
             from enginesmith.frontend.export.job import export  # type: ignore[assignment]
         return export(self.subject(), self.options, self.max_error, folder)
+
+
+class Refill(OfModel[Exported]):
+    """Stands for `Export` in a refit: the blueprint's weights go into the graph that an earlier export kept."""
+
+    skeleton: Files
+    route: str
+    repairs: list[Repair]
+    external_data: bool
+    max_error: float | dict[str, float] | None
+
+    @classmethod
+    def of(cls, config: Config, old: Exported, skeleton: Files) -> Refill:
+        settings = config.export.external_data, config.accuracy.max_error
+        return cls(config.blueprint, skeleton, old.route, old.repairs, *settings)
+
+    def needs(self) -> Needs:
+        return self._needs(Exported)
+
+    def run(self, folder: Path) -> Exported:
+        from enginesmith.frontend.export.refilling import refill
+
+        settings = self.route, self.repairs, self.external_data, self.max_error
+        return refill(self.subject(), self.skeleton.folder, *settings, folder)
 
 
 class Answering(OfModel[R]):

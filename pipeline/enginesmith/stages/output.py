@@ -59,8 +59,13 @@ def _refuse_foreign(folder: Path, names: Sequence[str], old: Report | None) -> N
             )
 
 
-def publish(out: Path, report: Report, files: dict[str, Path], cache: Cache, keep: Sequence[str] = ()) -> Path:
-    """Write the run, and give the folder that it went to. Targets named in `keep` stay if the model is the same."""
+def publish(
+    out: Path, report: Report, files: dict[str, Path], cache: Cache, keep: Sequence[str] = (), clear_hosts: bool = False
+) -> Path:
+    """Write the run, and give the folder that it went to. Targets named in `keep` stay if the model is the same.
+
+    `clear_hosts` removes what `bench` made for any other model, which nothing would load.
+    """
     try:
         out.mkdir(parents=True, exist_ok=True)
         with folders.locked(out):
@@ -72,7 +77,8 @@ def publish(out: Path, report: Report, files: dict[str, Path], cache: Cache, kee
                 spoils |= bool(real) and all(t.stand_ins for t in report.targets) and not real <= set(keep)
                 aside = FAILED if report.status != "passed" else STAND_INS if spoils else None
             if aside is None:
-                write(out, report, _carried(out, old, report, keep) | files, cache, also_remove=_set_aside(out))
+                outdated = _set_aside(out) + (_of_other_models(out, report) if clear_hosts else [])
+                write(out, report, _carried(out, old, report, keep) | files, cache, also_remove=outdated)
                 return out
             (out / aside).mkdir(exist_ok=True)
             with folders.locked(out / aside):
@@ -107,6 +113,15 @@ def _set_aside(out: Path) -> list[str]:
         with contextlib.suppress(EnginesmithError):
             if report := previous(out / aside):
                 names += [f"{aside}/{name}" for name in (*report.files, REPORT)]
+    return names
+
+
+def _of_other_models(out: Path, report: Report) -> list[str]:
+    names = []
+    for home in out.glob("hosts/*"):
+        with contextlib.suppress(EnginesmithError):
+            if (added := previous(home)) and added.model_hash != report.model_hash:
+                names += [f"hosts/{home.name}/{name}" for name in (*added.files, REPORT)]
     return names
 
 

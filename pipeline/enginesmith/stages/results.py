@@ -12,6 +12,7 @@ from enginesmith.config.targets import Target
 from enginesmith.core.errors import EnginesmithError
 from enginesmith.core.records import Capability, Finding, Measured, Reduced, TargetReport, Tuning, Verdict
 from enginesmith.core.storage import Files
+from enginesmith.stages.earlier import Earlier
 
 
 @dataclass
@@ -31,6 +32,10 @@ class Results:
     node: dict[str, Any] = field(default_factory=dict)
     status: str = "failed"
     reason: str | None = None
+    earlier: Earlier | None = None
+    """In a refit, the target's engines for the old weights."""
+    refit: str | None = None
+    refit_reason: str | None = None
 
     @contextlib.contextmanager
     def failing_alone(self) -> Iterator[None]:
@@ -39,6 +44,7 @@ class Results:
             yield
         except EnginesmithError as error:
             self.status, self.reason, self.graph, self.engine = "failed", str(error), None, None
+            self.refit = self.refit_reason = None
 
     def accept(self, verdict: Verdict) -> None:
         self.verdict = verdict

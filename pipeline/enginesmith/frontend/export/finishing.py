@@ -68,6 +68,17 @@ def finish(model: ir.Model, signature: Signature) -> None:
         model.graph.inputs.remove(value)
 
 
+def save(
+    model: ir.Model, signature: Signature, graph: Path, external_data: bool
+) -> tuple[set[tuple[str, int]], str | None]:
+    """Finish the graph and write it. Gives its data-sized axes and its first quantiser."""
+    finish(model, signature)
+    for stale in graph.parent.glob(f"{graph.name}*"):
+        stale.unlink()
+    files.save(model, graph, external_data)
+    return data_sized_axes(model), quantiser(model)
+
+
 def data_sized_axes(model: ir.Model) -> set[tuple[str, int]]:
     """The axes of outputs whose length may depend on the data."""
     if not any(node.op_type in DATA_SIZED for node in nodes.walk(model)):

@@ -9,18 +9,20 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 import torch
 
 from enginesmith.compiler.graphs import files, tidying
 from enginesmith.config.schema import Export
 from enginesmith.core.errors import EnginesmithError
-from enginesmith.core.records import Exported, Point, Repair, Signature
+from enginesmith.core.records import Exported, Point, Repair, Signature, Skeleton
 from enginesmith.core.samples import Arrays, corner, generate, shape_points
-from enginesmith.frontend.export import finishing, guards, probe, purity, refusals, routes
+from enginesmith.frontend.export import finishing, guards, probe, purity, refusals, routes, skeleton
 from enginesmith.frontend.export.references import References, cannot_run
 from enginesmith.frontend.export.state import Snapshot
 from enginesmith.frontend.sources.subject import Subject
 from enginesmith.jobs import workers
+from enginesmith.measure.comparison import Miss
 
 _RETRACES = 2
 Captured = tuple[routes.Doubts, set[tuple[str, int]], str | None]  # with the data-sized axes and the first quantiser
@@ -29,8 +31,8 @@ Captured = tuple[routes.Doubts, set[tuple[str, int]], str | None]  # with the da
 def export(subject: Subject, options: Export, max_error: float | dict[str, float] | None, folder: Path) -> Exported:
     signature, weights_hash, fresh = subject.signature, subject.weights_hash(), Snapshot(subject.model)
     workers.progress("running PyTorch")
-    calls, graph = _calls(signature), folder / files.GRAPH
-    seen = probe.combine(*(_observed(subject, fresh, *call) for call in calls[::2]))
+    seen, graph = observe(subject, fresh), folder / files.GRAPH
+    first_call, *later_calls = (inputs for _, inputs in calls(signature))
     references = References(signature, folder, subject.run, subject.shaken)
     order = options.routes or _useful_routes(subject)
     capture = functools.partial(_capture, subject, seen, fresh, options, graph)
@@ -39,9 +41,7 @@ def export(subject: Subject, options: Export, max_error: float | dict[str, float
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
     with (
         workers.meanwhile(functools.partial(capture, order[0], _traceable(signature))) as first,
-        workers.meanwhile(
-            lambda: purity.check(subject, fresh, calls[0][1], [x for _, x in calls[1:]])
-        ) as refuse_impure,
+        workers.meanwhile(lambda: purity.check(subject, fresh, first_call, later_calls)) as refuse_impure,
     ):
         torch.set_num_threads(max(threads - 2, 1))
         try:
@@ -62,30 +62,47 @@ def export(subject: Subject, options: Export, max_error: float | dict[str, float
                 failures[route] = error
         else:
             raise refusals.refusal(failures, seen, references.warnings)
-    source, repairs = subject.source, doubts.repairs
+    repairs = doubts.repairs
     if subject.on_cpu.line:
         repairs.append(
             Repair(name="cuda", detail="tensors meant for a GPU were made on the CPU", source=subject.on_cpu.line)
         )
     slow = [f"{r.detail}, because {failures.get('repaired')}" for r in repairs if r.name == "padded batch"]
+    return described(subject, references, route, repairs, quantiser, weights_hash, slow)
+
+
+def described(
+    subject: Subject,
+    references: References,
+    route: str,
+    repairs: list[Repair],
+    quantiser: str | None,
+    weights_hash: str,
+    warnings: list[str],
+) -> Exported:
+    source = subject.source
     return Exported(
-        signature=signature,
+        signature=subject.signature,
         route=route,
         repairs=list({(repair.name, repair.source): repair for repair in repairs}.values()),
         noise=references.noise,
         parts=references.parts,
         quantiser=quantiser,
         stand_ins=["weights"] if source.stand_in else [],
-        warnings=[*filter(None, [source.stand_in]), *source.warnings, *references.warnings, *slow],
+        warnings=[*filter(None, [source.stand_in]), *source.warnings, *references.warnings, *warnings],
         weights_hash=weights_hash,
     )
 
 
-def _calls(signature: Signature) -> list[tuple[Point, Arrays]]:
+def calls(signature: Signature) -> list[tuple[Point, Arrays]]:
     """Two at the smallest sizes, and one at the largest with a small batch."""
     rng, small, large = np.random.default_rng(2), corner(signature.dims, "min"), corner(signature.dims, "max")
     large |= {name: dim.sizes[:2][-1] for name, dim in signature.dims.items() if name == signature.batch}
     return [(point, generate(signature, point, rng)) for point in (small, small, large)]
+
+
+def observe(subject: Subject, fresh: Snapshot) -> probe.Observed:
+    return probe.combine(*(_observed(subject, fresh, *call) for call in calls(subject.signature)[::2]))
 
 
 def _observed(subject: Subject, fresh: Snapshot, point: Point, inputs: Arrays) -> probe.Observed:
@@ -119,7 +136,7 @@ def _capture(
     signature = subject.signature
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
     fresh.restore()
-    names = list(subject.output_names)
+    names, tensors = list(subject.output_names), skeleton.tensors_of(subject.model)
     try:
         model, doubts = routes.ROUTES[route](subject, seen, point, route, options.opset)
     except EnginesmithError:
@@ -127,13 +144,30 @@ def _capture(
     except Exception as error:
         traceback.print_exc()
         raise EnginesmithError(refusals.explain(error)) from None
-    tidying.keep_locations(model, root="subject.model")
-    finishing.name_ports(model, signature, names)
-    finishing.finish(model, signature)
-    for stale in graph.parent.glob(f"{graph.name}*"):
-        stale.unlink()
-    files.save(model, graph, options.external_data)
-    return doubts, finishing.data_sized_axes(model), finishing.quantiser(model)
+
+    def named(model: ir.Model) -> ir.Model:
+        tidying.keep_locations(model, root="subject.model")
+        finishing.name_ports(model, signature, names)
+        return model
+
+    def unfolded() -> ir.Model:
+        """The legacy exporter folds weights and merges equal ones, so it is asked again not to."""
+        fresh.restore()
+        return named(routes.legacy(subject, seen, point, route, options.opset, folds=False)[0])
+
+    named(model)
+    baked = {} if route == "plain" else skeleton.numbers_read(seen)  # the plain route leaves them in tensors
+    notes = Skeleton(baked=baked, points=[suspect.point for suspect in doubts.suspects])
+    skeleton.save(unfolded if route == "legacy" else lambda: model, tensors, notes, graph.parent)
+    return doubts, *finishing.save(model, signature, graph, options.external_data)
+
+
+def compared(graph: Path, data_sized: set[tuple[str, int]], references: References, max_error: Any) -> list[Miss]:
+    """Settle the outputs' shapes, and find where the graph leaves the references."""
+    signature = references.signature
+    signature.outputs = references.output_specs(lambda *axis: axis in data_sized)
+    limits = references.limits(max_error)
+    return workers.forked(functools.partial(finishing.misses, graph, signature, references, limits))
 
 
 def _traceable(signature: Signature, point: Point | None = None) -> Point:
@@ -151,10 +185,7 @@ def _try_route(
         tried.append(point := queue.pop(0))
         doubts, data_sized, quantiser = captured(route, point)
         references.add(suspect.point for suspect in doubts.suspects)
-        signature.outputs = references.output_specs(lambda *axis, found=data_sized: axis in found)
-        limits = references.limits(max_error)
-        misses = workers.forked(functools.partial(finishing.misses, graph, signature, references, limits))
-        if not misses:
+        if not (misses := compared(graph, data_sized, references, max_error)):
             return doubts, quantiser
         wrong = [miss.point for miss in misses]
         broken = [suspect for suspect in doubts.suspects if suspect.point in wrong]
