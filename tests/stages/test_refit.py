@@ -14,7 +14,7 @@ from enginesmith.core.errors import ConfigError, EnginesmithError
 from enginesmith.core.records import Report, Skeleton
 from enginesmith.jobs.run import Progress
 from enginesmith.report import rows
-from enginesmith.stages.refit import refit
+from enginesmith.stages.refit import _with_secrets, refit
 from safetensors.torch import save_file
 
 from tests.conftest import Project
@@ -136,6 +136,14 @@ def test_a_moved_folder_gives_the_new_weights_answers(net, tmp_path, pool):
         assert rtx.refit == "rebuilt" and "NVIDIA" in rtx.refit_reason and rtx.files != old.targets[2].files
 
 
+def test_the_same_weights_give_the_same_files(net, tmp_path, pool):
+    """Down to the names of weights, by which TensorRT refits them."""
+    exec((net.folder / "net.py").read_text(), scope := {"__name__": __name__})
+    file, targets = saved(scope["build"]().state_dict(), tmp_path), ["targets=[{backend: onnxruntime}]"]
+    report = refit(net.out, file, tmp_path / "out", targets, pool=pool).report
+    assert report.model_hash == Report.read(net.out / "report.json").model_hash
+
+
 def test_the_skeleton_holds_no_weight(net):
     notes = Skeleton.read(net.out / "bundle/skeleton.json")
     graph = onnx.load_model_from_string(gzip.decompress((net.out / "bundle/skeleton.onnx.gz").read_bytes())).graph
@@ -212,6 +220,12 @@ def edited(out, folder, model):
 def test_what_it_cannot_do(baked, tmp_path, model, overrides, message):
     with pytest.raises(ConfigError, match=message):
         enginesmith.refit(edited(baked.out, tmp_path / "out", model), saved({}, tmp_path), overrides=overrides)
+
+
+def test_secrets_that_were_kept_out_of_the_config_come_from_the_environment(monkeypatch):
+    monkeypatch.setenv("HUB_TOKEN", "made-up-for-this-test")
+    stored = {"args": {"token": "${HUB_TOKEN}", "texts": ["${HOME}"]}}
+    assert _with_secrets(stored) == {"args": {"token": "made-up-for-this-test", "texts": ["${HOME}"]}}
 
 
 def test_wrong_calls_and_a_folder_of_an_earlier_release(baked, project, cli):

@@ -27,6 +27,7 @@ def save(graph: Callable[[], ir.Model], tensors: dict[str, Any], notes: Skeleton
     held: list[tuple[ir.Value, Any]] = []
     try:
         model = graph()
+        notes.counters = {name: number for name, number in _naming(model).items() if isinstance(number, int)}
         places = {_place(tensor): name for name, tensor in reversed(tensors.items())}
         for value in model.graph.initializers.values():
             name, weight = value.name.removeprefix(_ROOT), value.const_value
@@ -52,6 +53,7 @@ def filled(path: Path, notes: Skeleton, tensors: dict[str, Any]) -> ir.Model:
         model = ir.from_proto(onnx.load_model_from_string(gzip.decompress(path.read_bytes())))
     except (OSError, EOFError, zlib.error) as error:
         raise EnginesmithError(f"bundle/{path.name} is damaged ({brief(error, 120)}); deploy again") from error
+    _naming(model).update({name: number for name, number in notes.counters.items() if name in _naming(model)})
     faults = []
     for key, name in notes.weights.items():
         value, new = model.graph.initializers[key], _stored(tensors[name]) if name in tensors else None
@@ -62,6 +64,11 @@ def filled(path: Path, notes: Skeleton, tensors: dict[str, Any]) -> ir.Model:
     if faults:
         raise EnginesmithError(f"this is not the model that was deployed: {listing(faults)}. Deploy it instead")
     return model
+
+
+def _naming(model: ir.Model) -> dict[str, Any]:
+    """onnx-ir numbers new nodes and values with counters that no file keeps, and TensorRT refits weights by name."""
+    return getattr(getattr(model.graph, "_name_authority", None), "__dict__", {})
 
 
 def tensors_of(module: torch.nn.Module) -> dict[str, Any]:
