@@ -1,8 +1,8 @@
 """A stand-in for a GPU and for TensorRT's runtime. It tests our logic; nothing that passes on it counts as a GPU run.
 
 Device memory is bounds-checked host memory, poisoned when new and when freed. Copies and enqueues wait in their stream
-until it is synchronised, and advance a fake clock. The engine is ONNX Runtime reading the bound addresses. Our own
-device classes run unchanged on top, through fakes of cuda-bindings' driver module and of pycuda.
+until something waits for them, and advance a fake clock. The engine is ONNX Runtime reading the bound addresses. Our
+own device classes run unchanged on top, through fakes of cuda-bindings' driver module and of pycuda.
 """
 
 import ctypes
@@ -43,7 +43,8 @@ class Gpus:
         self.memory, self.pinned, self.streams, self.events, self.graphs = {}, {}, {}, {}, {}
         self.retained, self.clock = 0, 0.0
         self.sticky = self.out_of_memory = False
-        self.copy_ms = 0.1
+        self.copy_ms, self.capturing, self.host_copies = 0.1, None, 0
+        self._working = threading.RLock()
         self._handles, self._local, self._freed = itertools.count(1), threading.local(), []
 
     @property
@@ -65,18 +66,22 @@ class Gpus:
     def allocate(self, size):
         if size <= 0 or self.out_of_memory:
             raise Fault("CUDA_ERROR_OUT_OF_MEMORY" if size else "CUDA_ERROR_INVALID_VALUE")
-        return self.new(self.memory, (self.current(), np.full(size, POISON, np.uint8)))
+        room = np.full(size + 256, POISON, np.uint8)
+        block = room[-room.ctypes.data % 256 :][:size]
+        self.memory[block.ctypes.data] = self.current(), block
+        return block.ctypes.data
 
     def at(self, pointer, size):
-        owner, block = self.memory.get(pointer, (None, None))
-        if owner != self.current() or size > block.size:
-            self.sticky = True
-            raise Fault("CUDA_ERROR_ILLEGAL_ADDRESS")
-        return block[:size]
+        for start, (owner, block) in self.memory.copy().items():
+            if owner == self.current() and start <= pointer <= pointer + size <= start + block.size:
+                return block[pointer - start :][:size]
+        self.sticky = True
+        raise Fault("CUDA_ERROR_ILLEGAL_ADDRESS")
 
     def free(self, pointer):
         self.at(pointer, 0)
-        self.memory.pop(pointer)[1][:] = POISON
+        self._freed.append(self.memory.pop(pointer)[1])
+        self._freed[-1][:] = POISON
 
     def pin(self, size):
         self.current()
@@ -93,14 +98,29 @@ class Gpus:
         self.streams[stream].append((action, milliseconds))
 
     def synchronize(self, stream):
+        self._work(self.streams[stream], lambda: False)
+
+    def _work(self, queued, enough):
         self.current()
-        while self.streams[stream]:
-            action, milliseconds = self.streams[stream].pop(0)
-            self.clock += milliseconds
-            action()
+        with self._working:
+            while queued and not enough():
+                action, milliseconds = queued.pop(0)
+                self.clock += milliseconds
+                action()
+
+    def synchronize_all(self):
+        if self.capturing is not None:
+            raise Fault("CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED")
+        self.log.append("wait for the card")
+        for queued in list(self.streams.values()):
+            self._work(queued, lambda: False)
+
+    def copy_within(self, destination, source, size, stream):
+        self.queue(stream, lambda: np.copyto(self.at(destination, size), self.at(source, size)))
 
     def copy(self, stream, pointer, address, size, up):
         assert address in self.pinned, "an asynchronous copy needs pinned memory"
+        self.host_copies += 1
 
         def action():
             device, host = self.at(pointer, size), host_bytes(address, size)
@@ -109,13 +129,21 @@ class Gpus:
         self.queue(stream, action, self.copy_ms)
 
     def record(self, event, stream):
-        self.events[event] = None
-        self.queue(stream, lambda: self.events.update({event: self.clock}))
+        mark = self.events[event] = types.SimpleNamespace(queued=self.streams[stream], time=None)
+        self.queue(stream, lambda: setattr(mark, "time", self.clock))
+
+    def reach(self, mark):
+        """Do the work before an event, and none after it."""
+        self._work(mark.queued, lambda: mark.time is not None)
+
+    def wait(self, stream, event):
+        mark = self.events[event]
+        self.queue(stream, lambda: self.reach(mark))
 
     def elapsed(self, start, stop):
-        if None in (self.events[start], self.events[stop]):
+        if None in (self.events[start].time, self.events[stop].time):
             raise Fault("CUDA_ERROR_NOT_READY")
-        return self.events[stop] - self.events[start]
+        return self.events[stop].time - self.events[start].time
 
     def retain(self, change):
         self.retained += change
@@ -140,8 +168,11 @@ def driver_module(gpus):
     def drop(table):
         return lambda handle: [table.pop(handle)].clear()
 
+    def begin_capture(stream, mode):
+        gpus.capturing, gpus.streams[stream] = gpus.streams[stream], []
+
     def end_capture(stream):
-        work, gpus.streams[stream] = gpus.streams[stream][gpus.capturing :], gpus.streams[stream][: gpus.capturing]
+        work, gpus.streams[stream] = gpus.streams[stream], gpus.capturing
         gpus.capturing = None
         if any(action is None for action, _ in work):
             raise Fault("CUDA_ERROR_STREAM_CAPTURE_INVALIDATED")
@@ -149,6 +180,7 @@ def driver_module(gpus):
 
     calls = {
         "cuInit": lambda flags: None,
+        "cuDriverGetVersion": lambda: 13000,
         "cuDeviceGetCount": lambda: len(gpus.cards),
         "cuDeviceGet": lambda index: index,
         "cuDeviceGetAttribute": lambda which, index: gpus.cards[index][1][which != major],
@@ -167,11 +199,15 @@ def driver_module(gpus):
         "cuStreamSynchronize": gpus.synchronize,
         "cuMemcpyHtoDAsync": lambda pointer, address, size, stream: gpus.copy(stream, pointer, address, size, True),
         "cuMemcpyDtoHAsync": lambda address, pointer, size, stream: gpus.copy(stream, pointer, address, size, False),
+        "cuMemcpyDtoDAsync": gpus.copy_within,
+        "cuCtxSynchronize": gpus.synchronize_all,
+        "cuStreamWaitEvent": lambda stream, event, flags: gpus.wait(stream, event),
+        "cuEventSynchronize": lambda event: gpus.reach(gpus.events[event]),
         "cuEventCreate": lambda flags: gpus.new(gpus.events, None),
         "cuEventDestroy": drop(gpus.events),
         "cuEventRecord": gpus.record,
         "cuEventElapsedTime": gpus.elapsed,
-        "cuStreamBeginCapture": lambda stream, mode: setattr(gpus, "capturing", len(gpus.streams[stream])),
+        "cuStreamBeginCapture": begin_capture,
         "cuStreamEndCapture": end_capture,
         "cuGraphInstantiate": lambda graph, flags: gpus.new(gpus.graphs, gpus.graphs[graph]),
         "cuGraphLaunch": lambda graph, stream: (
@@ -218,12 +254,18 @@ def pycuda_module(gpus):
         def synchronize(self):
             gpus.synchronize(self.handle)
 
+        def wait_for_event(self, event):
+            gpus.wait(self.handle, event.handle)
+
     class Event(Owned):
         def __init__(self):
             super().__init__(gpus.events, None)
 
         def record(self, stream):
             gpus.record(self.handle, stream.handle)
+
+        def synchronize(self):
+            gpus.reach(gpus.events[self.handle])
 
         def time_till(self, other):
             return gpus.elapsed(self.handle, other.handle)
@@ -254,6 +296,8 @@ def pycuda_module(gpus):
         Error=Fault,
         init=lambda: None,
         Device=Device,
+        Context=types.SimpleNamespace(synchronize=gpus.synchronize_all),
+        memcpy_dtod_async=lambda to, source, size, stream: gpus.copy_within(to, source, size, stream.handle),
         Stream=Stream,
         Event=Event,
         mem_alloc=lambda size: Allocation(gpus.allocate(size)),
@@ -285,6 +329,7 @@ class Plan:
         self.order = self.order[1::2] + self.order[::2]
         self.plugin, self.capturable, self.inside_enqueue = None, True, lambda: None
         self.cost_ms = lambda first: 5.0
+        self.shape_tensors, self.shapes_conflict = set(), False
 
 
 class Runtime:
@@ -317,7 +362,10 @@ class ICudaEngine:
         return getattr(tensorrt_rtx.DataType, self._plan.kinds[name])
 
     def get_tensor_location(self, name):
-        return tensorrt_rtx.TensorLocation.DEVICE
+        return getattr(tensorrt_rtx.TensorLocation, "HOST" if self.is_shape_inference_io(name) else "DEVICE")
+
+    def is_shape_inference_io(self, name):
+        return name in self._plan.shape_tensors
 
     def get_tensor_profile_shape(self, name, profile):
         dims = self._plan.profiles[profile]
@@ -344,7 +392,8 @@ class IExecutionContext:
 
     def set_optimization_profile_async(self, profile, stream):
         if self._engine._users.setdefault(profile, id(self)) != id(self):
-            return self._refuse("another context has this profile")
+            self._refuse("another context has this profile")
+            raise RuntimeError("Error in set optimization profile async.")
         self._profile, self._shapes = None, {}
         self._gpus.log.append(f"profile {profile}")
         self._gpus.queue(stream, lambda: setattr(self, "_profile", profile))
@@ -360,6 +409,9 @@ class IExecutionContext:
         return True
 
     def infer_shapes(self):
+        if self._plan.shapes_conflict:
+            self._refuse("reshape would change the volume")
+            raise RuntimeError("infer_shapes error code: -1")
         return [name for name in self._plan.inputs if name not in self._shapes]
 
     def get_tensor_shape(self, name):
@@ -370,7 +422,8 @@ class IExecutionContext:
 
     def set_tensor_address(self, name, address):
         self._addresses[name] = address
-        return bool(address) or self._refuse("null address")
+        aligned = name in self._plan.shape_tensors or not address % 256
+        return bool(address and aligned) or self._refuse("null or unaligned address")
 
     def set_output_allocator(self, name, allocator):
         self._allocators[name] = allocator
@@ -387,7 +440,7 @@ class IExecutionContext:
 
     def _enqueue(self, stream):
         gpus, plan, shapes, addresses = self._gpus, self._plan, dict(self._shapes), dict(self._addresses)
-        if getattr(gpus, "capturing", None) is not None and not plan.capturable:
+        if gpus.capturing is not None and not plan.capturable:
             gpus.queue(stream, None)
             return self._refuse("this engine cannot be captured")
 
@@ -395,7 +448,8 @@ class IExecutionContext:
             feed = {}
             for name, shape in shapes.items():
                 dtype = np.dtype(TYPES[plan.kinds[name]])
-                array = gpus.at(addresses[name], math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+                at = host_bytes if name in plan.shape_tensors else gpus.at
+                array = at(addresses[name], math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
                 feed[name] = array.astype(np.float32) if plan.kinds[name] == "BF16" else array
             results = zip(plan.session.get_outputs(), plan.session.run(None, feed))
             return {port.name: np.asarray(array, TYPES[plan.kinds[port.name]]) for port, array in results}

@@ -47,13 +47,13 @@ class StandIn:
         monkeypatch.setitem(sys.modules, "pycuda", types.SimpleNamespace(driver=pycuda))
         monkeypatch.setattr(importlib.import_module("enginesmith.cuda.pycuda_device"), "driver", pycuda)
 
-    def open(self, text, opts=(2,), least=1, streams=1, index=0, plugin=None, **options):
+    def open(self, text, opts=(2,), least=1, streams=1, index=0, plugin=None, shape_tensors=(), **options):
         bf16 = "bfloat16" in text  # ONNX Runtime has no BF16 kernels, so the stand-in converts at its edges
         self.plan = stand_in_gpu.Plan(
             parse(text.replace("bfloat16", "float")), [{"n": (least, opt, 8)} for opt in opts] * streams
         )
         self.plan.kinds = dict.fromkeys(self.plan.kinds, "BF16") if bf16 else self.plan.kinds
-        self.plan.plugin = plugin
+        self.plan.plugin, self.plan.shape_tensors = plugin, set(shape_tensors)
         return PlanRunner(self.trt, self.plan, cuda.open_device(index, self.binding), streams=streams, **options)
 
 
@@ -216,6 +216,17 @@ def test_the_nearest_profile_is_selected(stand_in):
         for count in (1, 7, 8, 2):
             runner({"x": rows(count)})
     assert [line for line in stand_in.gpus.log if "profile" in line] == ["profile 0", "profile 1", "profile 0"]
+
+
+def test_calls_that_raise_give_tensorrts_reason(stand_in):
+    with stand_in.open(NEGATE, opts=(1, 8)) as runner:
+        stand_in.plan.shapes_conflict = True
+        with pytest.raises(CudaError, match="could not work out the outputs' shapes: reshape would change the volume"):
+            runner({"x": rows(1)})
+        stand_in.plan.shapes_conflict, runner._engine._users[1] = False, "another"
+        with pytest.raises(CudaError, match="could not select a profile: another context has this profile"):
+            runner({"x": rows(8)})
+        np.testing.assert_array_equal(runner({"x": rows(1)})["y"], -rows(1))
 
 
 def test_plugins_load_before_the_plan(stand_in):

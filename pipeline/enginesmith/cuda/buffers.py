@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from enginesmith.cuda import dlpack
 from enginesmith.cuda.device import CudaError, Device
+from enginesmith.cuda.tensors import widened
 
-# NumPy has no BF16, so its bits travel as uint16.
-_STORAGE = {
-    "FLOAT": "float32", "HALF": "float16", "BF16": "uint16", "BOOL": "bool",
+TYPES = {
+    "FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16", "BOOL": "bool",
     "INT64": "int64", "INT32": "int32", "INT8": "int8", "UINT8": "uint8",
 }  # fmt: skip
 
@@ -20,10 +21,10 @@ class Buffer:
     """Grows to the largest size asked for. Nothing here may be called while its stream has work queued."""
 
     def __init__(self, device: Device, name: str, kind: str) -> None:
-        if kind not in _STORAGE:
+        if kind not in TYPES:
             raise CudaError(f"tensor '{name}' has type {kind}, which NumPy cannot hold")
         self.device, self.name, self.kind = device, name, kind
-        self.dtype = np.dtype(_STORAGE[kind])
+        self.dtype = dlpack.storage(TYPES[kind])
         self.shape: tuple[int, ...] = ()
         self.pointer = self._capacity = 0
         self._host: np.ndarray | None = None
@@ -65,9 +66,8 @@ class Buffer:
 
     def read(self) -> np.ndarray:
         """A copy that the caller owns."""
-        array = self.host.view(self.dtype)
-        copy = (array.astype(np.uint32) << 16).view(np.float32) if self.kind == "BF16" else array.copy()
-        return copy.reshape(self.shape)
+        array = self.host.view(self.dtype).reshape(self.shape)
+        return widened(array) if self.kind == "BF16" else array.copy()
 
     def close(self) -> None:
         try:

@@ -12,6 +12,7 @@ import numpy as np
 from enginesmith.core.errors import EnginesmithError
 
 NO_GPU = "needs an NVIDIA GPU and its driver"
+ALIGNMENT = 256  # bytes; CUDA's own allocations have it, and runtimes count on it
 
 
 class CudaError(EnginesmithError):
@@ -34,6 +35,7 @@ class Device(Protocol):
     """One GPU, on its primary context. Pointers and handles are integers; every call needs `current()`."""
 
     card: Card
+    index: int
 
     def current(self) -> AbstractContextManager[None]:
         """Make this the calling thread's device, and put the previous one back afterwards."""
@@ -53,6 +55,12 @@ class Device(Protocol):
 
     def synchronize(self, stream: int) -> None: ...
 
+    def synchronize_all(self) -> None:
+        """Wait for every stream of the context, other libraries' too."""
+
+    def copy(self, destination: int, source: int, size: int, stream: int) -> None:
+        """Within the card."""
+
     def upload(self, pointer: int, source: np.ndarray, stream: int) -> None: ...
 
     def download(self, destination: np.ndarray, pointer: int, stream: int) -> None: ...
@@ -62,6 +70,11 @@ class Device(Protocol):
     def destroy_event(self, event: int) -> None: ...
 
     def record(self, event: int, stream: int) -> None: ...
+
+    def wait(self, stream: int, event: int) -> None:
+        """Hold back the later work of a stream, which may be another library's, until the event."""
+
+    def synchronize_event(self, event: int) -> None: ...
 
     def elapsed_ms(self, start: int, stop: int) -> float: ...
 

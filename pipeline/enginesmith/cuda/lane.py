@@ -6,13 +6,15 @@ import collections
 import contextlib
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from enginesmith.cuda.buffers import Buffer
+from enginesmith.cuda import dlpack
+from enginesmith.cuda.buffers import TYPES, Buffer
 from enginesmith.cuda.device import CudaError, Device
+from enginesmith.cuda.tensors import Check, GpuTensor, Pool
 
 
 def _output_allocator(trt: Any, buffer: Buffer) -> Any:
@@ -49,6 +51,7 @@ class Lane:
         self.inputs: dict[str, Buffer] = {}
         self.outputs: dict[str, Buffer] = {}
         self._context: Any = None
+        self._running = False  # the last call returned before its work had ended
 
     def open(self, create_context: Callable[[], Any]) -> None:
         device, engine = self._device, self._engine
@@ -71,10 +74,8 @@ class Lane:
     def run(self, inputs: Mapping[str, Any], timed: bool = False) -> tuple[dict[str, np.ndarray], dict[str, float]]:
         """The outputs and, if `timed`, the milliseconds of each part of the call."""
         device, stream = self._device, self._stream
-        for name, buffer in self.inputs.items():
-            if name not in inputs:
-                raise CudaError(f"input '{name}' is missing")
-            buffer.write(inputs[name])
+        self._settle()
+        self._take(inputs)
         repeated = self._bind()
         marks = iter(self._events)
 
@@ -84,19 +85,13 @@ class Lane:
 
         try:
             mark()
-            for name, buffer in self.inputs.items():
-                if buffer.nbytes and name not in self._on_host:
-                    device.upload(buffer.pointer, buffer.host, stream)
+            self._send(inputs)
             mark()
             started = time.perf_counter()
             self._enqueue(repeated)
             enqueue_ms = (time.perf_counter() - started) * 1e3
             mark()
-            if self._allocators:
-                device.synchronize(stream)
-                for name, allocator in self._allocators.items():
-                    self._require(allocator.shape is not None, f"give the shape of '{name}'")
-                    self.outputs[name].shape = allocator.shape
+            self._learn_sizes()
             for name, buffer in self.outputs.items():
                 if buffer.nbytes and name not in self._on_host:
                     device.download(buffer.host, buffer.pointer, stream)
@@ -108,6 +103,74 @@ class Lane:
             spans = map(device.elapsed_ms, self._events, self._events[1:])
             times = dict(zip(("upload", "compute", "download"), spans), enqueue=enqueue_ms)
         return {name: buffer.read() for name, buffer in self.outputs.items()}, times
+
+    def run_on_gpu(self, inputs: Mapping[str, Any], pool: Pool, check: Check) -> dict[str, GpuTensor]:
+        """Returns once the inputs have been read, so the caller may change them. The engine may still be at work.
+
+        Tensors are copied within the card, to and from the lane's buffers. Those are aligned as TensorRT demands, and
+        they stay where a CUDA graph has seen them.
+        """
+        device, stream, inputs_read = self._device, self._stream, self._events[0]
+        self._settle()
+        inputs = {
+            name: dlpack.borrow(name, given, device.index, stream) if dlpack.on_gpu(given) else given
+            for name, given in inputs.items()
+        }
+        check(inputs)
+        self._running = True
+        try:
+            self._take(inputs)
+            repeated = self._bind()
+            self._send(inputs)
+            device.record(inputs_read, stream)
+            self._enqueue(repeated)
+            self._learn_sizes()
+            results = {
+                name: pool.copy_of(
+                    one.host if name in self._on_host else one.pointer, one.shape, TYPES[one.kind], stream
+                )
+                for name, one in self.outputs.items()
+            }
+            device.synchronize_event(inputs_read)
+        except BaseException:
+            self._settle()
+            raise
+        return results
+
+    def _settle(self) -> None:
+        if self._running:
+            self._running = False
+            self._device.synchronize(self._stream)
+
+    def _take(self, inputs: Mapping[str, Any]) -> None:
+        """Give each input's buffer its shape, and the values that are or must be on the host."""
+        for name, buffer in self.inputs.items():
+            if name not in inputs:
+                raise CudaError(f"input '{name}' is missing")
+            if not isinstance(given := inputs[name], dlpack.Borrowed):
+                buffer.write(given)
+                continue
+            given.require(TYPES[buffer.kind])
+            buffer.shape = given.shape
+            if buffer.nbytes and name in self._on_host:  # its values decide sizes
+                self._device.download(buffer.host, given.pointer, self._stream)
+                self._device.synchronize(self._stream)
+
+    def _send(self, inputs: Mapping[str, Any]) -> None:
+        for name, buffer in self.inputs.items():
+            if not buffer.nbytes or name in self._on_host:
+                continue
+            if isinstance(given := inputs[name], dlpack.Borrowed):
+                self._device.copy(buffer.pointer, given.pointer, buffer.nbytes, self._stream)
+            else:
+                self._device.upload(buffer.pointer, buffer.host, self._stream)
+
+    def _learn_sizes(self) -> None:
+        if self._allocators:
+            self._device.synchronize(self._stream)
+        for name, allocator in self._allocators.items():
+            self._require(allocator.shape is not None, f"give the shape of '{name}'")
+            self.outputs[name].shape = allocator.shape
 
     def layer_times(self, inputs: Mapping[str, Any], calls: int) -> dict[str, list[float]]:
         """The profiler stays on the context and makes it wait for each layer, so the lane is of no use afterwards."""
@@ -136,7 +199,9 @@ class Lane:
         for name, buffer in self.inputs.items():
             self._require(context.set_input_shape(name, buffer.shape), f"take shape {list(buffer.shape)} for '{name}'")
             self._address(buffer)
-        self._require(not context.infer_shapes(), "work out the outputs' shapes")
+        with self._raising("work out the outputs' shapes"):
+            if unset := context.infer_shapes():
+                raise CudaError(f"TensorRT has no shape or value for {', '.join(unset)}")
         for name, buffer in self.outputs.items():
             shape = tuple(context.get_tensor_shape(name))
             if name not in self._allocators and min(shape, default=0) < 0:
@@ -164,7 +229,8 @@ class Lane:
 
     def _select(self, profile: int) -> None:
         if profile != self._profile:
-            self._require(self._context.set_optimization_profile_async(profile, self._stream), "select a profile")
+            with self._raising("select a profile"):
+                self._context.set_optimization_profile_async(profile, self._stream)
             self._device.synchronize(self._stream)
             self._profile = profile
 
@@ -189,6 +255,14 @@ class Lane:
         if not succeeded:
             raise CudaError(f"TensorRT could not {action}: {self._why()}")
 
+    @contextlib.contextmanager
+    def _raising(self, action: str) -> Iterator[None]:
+        """For the few calls that raise where the others return False."""
+        try:
+            yield
+        except RuntimeError as error:
+            raise CudaError(f"TensorRT could not {action}: {self._why()}") from error
+
     def _drop_graph(self) -> None:
         graph, self._graph = self._graph, None
         if graph is not None:
@@ -197,7 +271,14 @@ class Lane:
     def close(self) -> None:
         with self._cleanup:
             try:
+                self._settle()
                 self._drop_graph()
             finally:
                 self._context = self._engine = None
                 self._allocators.clear()
+
+    def __del__(self) -> None:
+        """An engine that was never closed must not take its context away from under a call's kernels."""
+        if self._running:
+            with contextlib.suppress(Exception), self._device.current():  # the interpreter may be shutting down
+                self._settle()

@@ -22,7 +22,7 @@ class PyCudaDevice:
             raise CudaError(NO_GPU) from error
         if index >= (count := driver.Device.count()):
             raise CudaError(f"needs the GPU cuda:{index}, and this host has {count}")
-        device = driver.Device(index)
+        self.index, device = index, driver.Device(index)
         self.card = Card(device.name(), device.compute_capability(), device.pci_bus_id())
         self._context = device.retain_primary_context()
         self._objects: dict[int, Any] = {}
@@ -65,6 +65,12 @@ class PyCudaDevice:
     def synchronize(self, stream: int) -> None:
         self._objects[stream].synchronize()
 
+    def synchronize_all(self) -> None:
+        driver.Context.synchronize()
+
+    def copy(self, destination: int, source: int, size: int, stream: int) -> None:
+        driver.memcpy_dtod_async(destination, source, size, self._objects[stream])
+
     def upload(self, pointer: int, source: np.ndarray, stream: int) -> None:
         driver.memcpy_htod_async(pointer, source, self._objects[stream])
 
@@ -80,6 +86,15 @@ class PyCudaDevice:
 
     def record(self, event: int, stream: int) -> None:
         self._objects[event].record(self._objects[stream])
+
+    def wait(self, stream: int, event: int) -> None:
+        if stream in self._objects:
+            self._objects[stream].wait_for_event(self._objects[event])
+        else:  # pycuda cannot name another library's stream, so the host waits in its place
+            self.synchronize_event(event)
+
+    def synchronize_event(self, event: int) -> None:
+        self._objects[event].synchronize()
 
     def elapsed_ms(self, start: int, stop: int) -> float:
         return float(self._objects[start].time_till(self._objects[stop]))

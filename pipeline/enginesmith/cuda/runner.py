@@ -13,8 +13,10 @@ from typing import Any
 
 import numpy as np
 
+from enginesmith.cuda.buffers import TYPES
 from enginesmith.cuda.device import CudaError, Device
 from enginesmith.cuda.lane import Lane
+from enginesmith.cuda.tensors import Check, GpuTensor, Pool
 
 _NOISE = ("cudaError 35", "driver version", "While parsing node", "--- Begin node", "--- End node")
 
@@ -69,7 +71,7 @@ class PlanRunner:
         cuda_graph: bool = True,
         host_code: bool = False,
     ) -> None:
-        self._trt, self._device = trt, device
+        self._trt, self._device, self._pool = trt, device, Pool(device)
         self._runtime = self._engine = self._config = None
         self._lanes: list[Lane] = []
         self._idle: queue.LifoQueue[Lane] = queue.LifoQueue()
@@ -101,6 +103,12 @@ class PlanRunner:
             self._lanes.append(Lane(trt, self._engine, self._device, profiles, cuda_graph, logger.why))
             self._idle.put(self._lanes[-1])
             self._lanes[-1].open(self._create_context)
+        tensors = self._lanes[0].inputs | self._lanes[0].outputs
+        self._plan = {  # a model server must be told these, on a host that may have no card to ask
+            "profiles": each,
+            "types": {name: TYPES[buffer.kind] for name, buffer in tensors.items()},
+            "shape_tensors": [name for name in tensors if self._engine.is_shape_inference_io(name)],
+        }
 
     def _create_context(self) -> Any:
         engine: Any = self._engine
@@ -127,6 +135,10 @@ class PlanRunner:
         with self._lane() as lane:
             return lane.run(inputs)[0]
 
+    def call_on_gpu(self, inputs: Mapping[str, Any], check: Check) -> dict[str, GpuTensor]:
+        with self._lane() as lane:
+            return lane.run_on_gpu(inputs, self._pool, check)
+
     def device_times(self, inputs: Mapping[str, Any]) -> dict[str, float]:
         with self._lane() as lane:
             return lane.run(inputs, timed=True)[1]
@@ -146,7 +158,7 @@ class PlanRunner:
 
     def details(self) -> dict[str, Any]:
         graphs = all(lane.uses_graphs for lane in self._lanes)
-        return {"gpu": self._device.card.kind, "streams": self.concurrency, "cuda_graph": graphs}
+        return {"gpu": self._device.card.kind, "streams": self.concurrency, "cuda_graph": graphs, **self._plan}
 
     def close(self) -> None:
         """Wait for calls in flight, then release contexts, engine, runtime and the CUDA context, in that order."""
@@ -156,7 +168,7 @@ class PlanRunner:
             self._closed = True
             lanes = [self._idle.get() for _ in self._lanes]
             with contextlib.ExitStack() as steps:
-                steps.callback(self._device.close)
+                steps.callback(self._pool.close)  # results that are still in use keep the CUDA context
                 for lane in lanes:
                     steps.callback(self._idle.put, lane)  # so that a late caller is told, not left waiting
                 steps.enter_context(self._device.current())

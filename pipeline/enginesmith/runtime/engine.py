@@ -19,14 +19,15 @@ from enginesmith.config.targets import Target
 from enginesmith.core import folders, host, storage
 from enginesmith.core.errors import ConfigError, EnginesmithError, listing, suggest
 from enginesmith.core.records import Report, Signature, TargetReport
-from enginesmith.core.samples import Arrays, point_of
+from enginesmith.core.samples import point_of
+from enginesmith.cuda import dlpack
 from enginesmith.runtime import ranking
 
 _SETTLING_SECONDS = 0.1
 
 
 class Engine:
-    """Named NumPy arrays in and out. The caller owns the results, and calls are thread-safe."""
+    """Named NumPy arrays, or tensors on its GPU, in and out. The caller owns the results, and calls are thread-safe."""
 
     def __init__(self, runner: backends.Runner, signature: Signature, target: TargetReport) -> None:
         self._runner: backends.Runner | None = runner
@@ -42,7 +43,7 @@ class Engine:
         self._why_closed = "the engine is closed"
         _ENGINES.add(self)
 
-    def __call__(self, inputs: Mapping[str, Any]) -> Arrays:
+    def __call__(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         runner = self._runner
         if runner is None:
             raise EnginesmithError(self._why_closed)
@@ -51,22 +52,40 @@ class Engine:
             raise ConfigError(
                 f"the engine takes a dictionary of {listing(self._input_types, 20)}, and got {given or 'nothing'}"
             )
-        arrays = {name: _converted(name, inputs[name], dtype) for name, dtype in self._input_types.items()}
-        shapes = tuple(array.shape for array in arrays.values())
-        if shapes != self._accepted:
-            for name, size in point_of(self._signature, arrays).items():
-                if size not in self.dims[name].sizes:
-                    raise ConfigError(
-                        f"{name}={size} is outside this engine's dims: it was verified for {self.dims[name]}"
-                    )
-            self._accepted = shapes
+        on_gpu = [name for name, given in inputs.items() if dlpack.on_gpu(given)]
+        arrays = {
+            name: inputs[name] if name in on_gpu else _converted(name, inputs[name], dtype)
+            for name, dtype in self._input_types.items()
+        }
         self._calls.append(None)
         try:
+            if on_gpu:
+                return self._call_on_gpu(runner, arrays, on_gpu[0])
+            self._check_sizes(arrays)
             results = runner(arrays)
         finally:
             self._last_work = time.monotonic()
             self._calls.pop()
         return {name: results[name].astype(dtype, copy=False) for name, dtype in self._output_types.items()}
+
+    def _call_on_gpu(self, runner: backends.Runner, inputs: Mapping[str, Any], first: str) -> dict[str, Any]:
+        if not hasattr(runner, "call_on_gpu"):
+            raise ConfigError(
+                f"input '{first}' is on a GPU, and {self.name} on {self._device} takes only arrays on the host; "
+                "copy it there, as with PyTorch's .cpu()"
+            )
+        results = runner.call_on_gpu(inputs, self._check_sizes)
+        return {name: results[name] for name in self._output_types}
+
+    def _check_sizes(self, inputs: Mapping[str, Any]) -> None:
+        shapes = tuple(one.shape for one in inputs.values())
+        if shapes != self._accepted:
+            for name, size in point_of(self._signature, inputs).items():
+                if size not in self.dims[name].sizes:
+                    raise ConfigError(
+                        f"{name}={size} is outside this engine's dims: it was verified for {self.dims[name]}"
+                    )
+            self._accepted = shapes
 
     def close(self) -> None:
         runner, self._runner = self._runner, None

@@ -6,6 +6,7 @@ import collections
 import json
 import tempfile
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,9 @@ from enginesmith.core.records import Capability
 from enginesmith.core.samples import Arrays
 from enginesmith.core.storage import graph_files
 from enginesmith.core.targets import Setup
+from enginesmith.cuda import dlpack
+from enginesmith.cuda.device import ALIGNMENT
+from enginesmith.cuda.tensors import Check, GpuTensor, Pool
 
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 _LEVELS = {"disable": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
@@ -98,12 +102,16 @@ def _options() -> Any:
     return options
 
 
+def _dtype(declared: str) -> str:
+    kind = declared.removeprefix("tensor(")[:-1]
+    return _DTYPES.get(kind, kind)
+
+
 class Session(backends.Runner):
     def __init__(self, session: Any) -> None:
         self.session = session
         self.session.disable_fallback()
-        kinds = {port.name: port.type.removeprefix("tensor(")[:-1] for port in session.get_inputs()}
-        self.input_types = {name: _DTYPES.get(kind, kind) for name, kind in kinds.items()}
+        self.input_types = {port.name: _dtype(port.type) for port in session.get_inputs()}
         self.output_names = [port.name for port in session.get_outputs()]
 
     def __call__(self, inputs: Arrays) -> Arrays:
@@ -140,6 +148,46 @@ class CudaSession(Session):
         self._on_cpu = collections.Counter(node.op_type for part in parts for node in part.get_nodes())
         if heavy := sorted(_HEAVY & self._on_cpu.keys()):
             raise EnginesmithError(f"ONNX Runtime fell back to the CPU for {', '.join(heavy)}; try a TensorRT target")
+        self._pool = Pool(cuda.open_device(index))
+
+    def call_on_gpu(self, inputs: Mapping[str, Any], check: Check) -> dict[str, GpuTensor]:
+        """ONNX Runtime does not tell its streams, so the host waits for the inputs, and again for the results."""
+        pool, binding = self._pool, self.session.io_binding()
+        with pool.stream() as stream:
+            inputs = {
+                name: dlpack.borrow(name, given, self._index, stream) if dlpack.on_gpu(given) else given
+                for name, given in inputs.items()
+            }
+            check(inputs)
+            held = {name: self._aligned(inputs[name], dtype, stream) for name, dtype in self.input_types.items()}
+        for name, one in held.items():
+            if isinstance(one, np.ndarray):
+                binding.bind_cpu_input(name, one)
+            else:
+                binding.bind_input(name, "cuda", self._index, np.dtype(one.dtype), list(one.shape), one.pointer)
+        for name in self.output_names:
+            binding.bind_output(name, "cuda", self._index)
+        binding.synchronize_inputs()
+        self.session.run_with_iobinding(binding)
+        binding.synchronize_outputs()
+        # Its own memory would go to the next call while a stream of the caller's may still be reading it.
+        outputs = dict(zip(self.output_names, binding.get_outputs()))
+        with pool.stream() as stream:
+            return {
+                name: pool.copy_of(one.data_ptr(), tuple(one.shape()), _dtype(one.data_type()), stream)
+                for name, one in outputs.items()
+            }
+
+    def _aligned(self, given: Any, dtype: str, stream: int) -> dlpack.Borrowed | np.ndarray:
+        if not isinstance(given, dlpack.Borrowed):
+            return np.asarray(given, dtype, order="C")
+        given.require(dtype)
+        if given.pointer and not given.pointer % ALIGNMENT:
+            return given
+        return dlpack.read(given.name, self._pool.copy_of(given.pointer, given.shape, dtype, stream).__dlpack__())
+
+    def close(self) -> None:
+        self._pool.close()
 
     def details(self) -> dict[str, Any]:
         return super().details() | {"nodes_on_cpu": dict(self._on_cpu)}
