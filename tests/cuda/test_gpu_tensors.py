@@ -175,6 +175,7 @@ def test_tensors_stay_on_the_card_and_are_ordered_on_the_callers_stream(rig):
         for start, count in enumerate(counts := (2, 2, 2, 6, 0, 1, 1)):
             x = caller.tensor(rows(count, start))
             results.append(engine({"x": x})["y"])
+            caller.wait()
             x.array[:] = np.nan  # the call has returned, so the input is the caller's again
         assert results[0].__dlpack_device__() == (2, 0) and results[3].shape == (6, 3)
         for start, count in reversed(list(enumerate(counts))):

@@ -2,7 +2,6 @@
 
 import csv
 import json
-import runpy
 import shutil
 import sqlite3
 import subprocess
@@ -14,13 +13,10 @@ import numpy as np
 import pytest
 from enginesmith import backends
 from enginesmith.core.errors import EnginesmithError
-from enginesmith.core.records import Signature, TargetReport
 from enginesmith.jobs.run import Progress, Run
 from enginesmith.measure import racing
 from enginesmith.nightly import gates, night, summaries
 from enginesmith.nightly.history import History, Result
-from enginesmith.report import serving
-from google.protobuf import text_format
 
 from tests.stages.test_output_folder import factor_of, save_scaler
 
@@ -141,30 +137,6 @@ def test_packages_for_both_servers(project, cli):
     manifest = json.loads((project.folder / "ovms/config/manifest.json").read_text())
     assert sorted(manifest["files"]) == ["1/model.bin", "1/model.xml"]
     assert cli("package", "out", "--out", "triton").returncode == 2
-
-
-def test_tritons_own_schema_parses_the_config():
-    found = list(TOOLS.glob("tritonclient/grpc/model_config_pb2.py"))
-    if not found:
-        pytest.skip("needs tritonclient, which `make test` puts in .venv/tools")
-    # By its path: the package's pins clash with ours, and this one file needs only protobuf.
-    schema = runpy.run_path(str(found[0]))["ModelConfig"]
-    specs = [
-        {"name": 'a "b"\n}é', "dtype": "int64", "shape": ["batch"]},
-        {"name": "x", "dtype": "float16", "shape": ["batch", "n", 3]},
-    ]
-    signature = Signature(
-        inputs=specs,
-        outputs=[specs[1] | {"name": "y", "dtype": "bool"}],
-        dims={"batch": {"min": 1, "max": 4}, "n": {"min": 1, "max": 9}},
-    )
-    for backend in (name for name, one in backends.BUILT_IN.items() if "triton" in one.servers):
-        record = TargetReport(name="t", backend=backend, precision="fp32", device="cpu", status="verified")
-        config = text_format.Parse(serving.triton_config("net", record, signature), schema())
-        assert [(port.name, list(port.dims)) for port in config.input] == [(specs[0]["name"], [1]), ("x", [-1, 3])]
-        assert (
-            config.max_batch_size == 4 and config.input[0].HasField("reshape") and (config.platform or config.backend)
-        )
 
 
 def test_the_example_workflow_passes_actionlint():

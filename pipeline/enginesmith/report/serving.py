@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from enginesmith import backends
+from enginesmith.backends import triton
 from enginesmith.core import storage
 from enginesmith.core.errors import ConfigError, EnginesmithError, suggest
 from enginesmith.core.records import Report, Signature, Stored, TargetReport, TensorSpec
@@ -28,6 +29,12 @@ class Manifest(Stored):
     versions: dict[str, str | None]
     signature: Signature
     files: dict[str, str]
+    plugins: list[str] = []
+    """Those of the files that the server must load first."""
+    server_flags: list[str] = []
+    """What the server must be started with. A path in them is where the package was written."""
+    notes: list[str] = []
+    """What the package cannot see to."""
 
 
 def _quoted(text: str) -> str:
@@ -37,29 +44,51 @@ def _quoted(text: str) -> str:
 
 
 def triton_config(name: str, target: TargetReport, signature: Signature) -> str:
-    batch = signature.dims.get(str(signature.batch))
-    specs = (*signature.inputs, *signature.outputs)
+    """`signature` is the model's. The target's `runtime` has what the engine's own file said of its tensors."""
+    settings, told = settings_of(target), target.runtime
+    ranges = signature.narrowed(settings.dims)
+    terms, batch = triton.terms(target, settings, ranges), ranges.dims.get(str(signature.batch))
+    inputs = [spec for spec in signature.inputs if spec.name in told.get("types", [spec.name])]  # some are dropped
     # Triton makes batches of any size up to the largest, so the engine must take them all.
-    takes_all = batch is not None and batch.sizes == range(1, batch.max + 1)
-    batched = takes_all and all(spec.shape[:1] == [signature.batch] for spec in specs)
+    takes_all = batch is not None and batch.max > 1 and batch.sizes == range(1, batch.max + 1)
+    by_row = all(spec.shape[:1] == [signature.batch] for spec in (*inputs, *signature.outputs))
+    batched = terms.batches and takes_all and by_row
 
-    def port(side: str, spec: TensorSpec) -> str:
-        fixed = {key: dim.min for key, dim in signature.dims.items() if dim.min == dim.max}
-        dims = [fixed.get(size, -1) if isinstance(size, str) else size for size in spec.shape[batched:]]
+    def port(side: str, spec: TensorSpec, sizes: Signature) -> str:
+        fixed = {key: dim.min for key, dim in sizes.dims.items() if dim.min == dim.max}
+        shape = [fixed.get(size, -1) if isinstance(size, str) else size for size in spec.shape]
+        dims = told.get("output_shapes", {}).get(spec.name, shape)[batched:]
         if not dims and not batched:
             raise EnginesmithError(f"Triton has no form for the scalar '{spec.name}'; give it the shape [1]")
-        kind = f"TYPE_{spec.dtype.replace('float', 'fp').upper()}"
-        return f"{side} {{ name: {_quoted(spec.name)} data_type: {kind} dims: {dims or '[1] reshape { shape: [] }'} }}"
+        dtype = told.get("types", {}).get(spec.name) or terms.narrowed.get(spec.dtype, spec.dtype)
+        kind = f"TYPE_{dtype.replace('bfloat', 'bf').replace('float', 'fp').upper()}"
+        rest = f"dims: {dims or '[1] reshape { shape: [] }'}"
+        rest += " is_shape_tensor: true" if spec.name in told.get("shape_tensors", ()) else ""
+        return f"{side} {{ name: {_quoted(spec.name)} data_type: {kind} {rest} }}"
 
     lines = [
         f"name: {_quoted(name)}",
         backends.named(target.backend).servers["triton"],
         f"max_batch_size: {batch.max if batch and batched else 0}",
+        *(port("input", spec, ranges) for spec in inputs),
+        # An output must have the sizes of the file, which a target's narrower dims do not change.
+        *(port("output", spec, signature) for spec in signature.outputs),
     ]
-    lines += [port("input", spec) for spec in signature.inputs] + [port("output", spec) for spec in signature.outputs]
     lines += ["dynamic_batching {}"] if batched else []
-    lines.append(f"instance_group {{ kind: {'KIND_GPU' if target.device.startswith('cuda') else 'KIND_CPU'} }}")
-    return "\n".join(lines) + "\n"
+    profiles = f" profile: {json.dumps([str(index) for index in range(terms.profiles)])}" * (terms.profiles > 1)
+    lines.append(f"instance_group {{ kind: {'KIND_GPU' if settings.device_kind == 'cuda' else 'KIND_CPU'}{profiles} }}")
+    return "\n".join([*lines, *terms.lines]) + "\n"
+
+
+def _copy_plugins(libraries: list[Path], target: str, staging: Path) -> list[str]:
+    names: list[str] = []
+    for index, library in enumerate(dict.fromkeys(libraries)):
+        if not library.is_file():
+            raise EnginesmithError(f"{target} needs the plugin library {library}, which this host lacks; copy it there")
+        names.append(f"plugins/{index}/{library.name}" if len(libraries) > 1 else f"plugins/{library.name}")
+        (staging / names[-1]).parent.mkdir(parents=True)
+        shutil.copyfile(library, staging / names[-1])
+    return names
 
 
 def _choose(folder: Path, report: Report, server: str, name: str | None, allow_stand_ins: bool) -> TargetReport:
@@ -97,8 +126,12 @@ def package(folder: Path, out: Path, server: str, name: str | None = None, allow
         version.mkdir(parents=True)
         for file in target.files:
             shutil.copyfile(folder / file, version / Path(file).name.replace(".engine", ".plan"))
+        terms = triton.terms(target, settings_of(target), signature) if server == "triton" else triton.Terms()
         if server == "triton":
-            (staging / "config.pbtxt").write_text(triton_config(report.name, target, signature), encoding="utf-8")
+            config = triton_config(report.name, target, report.signature)
+            (staging / "config.pbtxt").write_text(config, encoding="utf-8")
+        if plugins := _copy_plugins(terms.plugins, target.name, staging):
+            terms.flags.append(triton.plugins_flag([home.absolute() / plugin for plugin in plugins]))
         release = report.host.get("versions", {}).get("enginesmith")
         manifest = Manifest(
             name=report.name,
@@ -110,6 +143,9 @@ def package(folder: Path, out: Path, server: str, name: str | None = None, allow
             versions={target.backend: target.version, "enginesmith": release},
             signature=signature,
             files={file: storage.file_hash(staging / file) for file in storage.files_in(staging)},
+            plugins=plugins,
+            server_flags=terms.flags,
+            notes=terms.notes,
         )
         manifest.write(staging / "manifest.json")
         if server == "ovms":
@@ -122,6 +158,7 @@ def _register(path: Path, name: str, target: TargetReport) -> None:
     """Add the model to the server's list. Left alone, it prefers a GPU, and BF16 on a CPU that has it."""
     entry = {"name": name, "base_path": name, "target_device": target.device.upper().replace(":", ".")}
     hint = {"plugin_config": {"INFERENCE_PRECISION_HINT": target.runtime.get("computes_in", "f32")}}
+    hint = {} if target.device == "npu" else hint  # which was verified with none
     try:
         settings: Any = json.loads(path.read_bytes()) if path.exists() else {}
         others = [one for one in settings.get("model_config_list", []) if one["config"]["name"] != name]

@@ -128,7 +128,12 @@ class Session(backends.Runner):
         return {name: (self.input_types[name], shape) for name, shape in shapes.items()}
 
     def details(self) -> dict[str, Any]:
-        return {"provider": self.session.get_providers()[0]}
+        shapes = {
+            port.name: [size if isinstance(size, int) else -1 for size in port.shape]
+            for port in self.session.get_outputs()
+            if port.shape  # which is empty for an unknown rank too
+        }
+        return {"provider": self.session.get_providers()[0], "types": self.input_types, "output_shapes": shapes}
 
 
 class CudaSession(Session):
