@@ -5,9 +5,9 @@
 It downloads each release's bindings, and imports them against empty libraries, so it needs pip and a C compiler but no
 GPU. It exits 1 if a name is missing.
 
-The names come from the source. A chain that starts at `trt` is looked up as it is written. A variable is taken for one of
-TensorRT's objects if its file reads from it an attribute that only TensorRT has; all that one function reads from it must
-then belong to one class. Arguments are not checked.
+The names come from the source. A chain that starts at `trt` is looked up as it is written. A variable counts as one
+of TensorRT's objects if its file reads from it an attribute that only TensorRT has; all that one function reads from it
+must then belong to one class. Arguments are not checked.
 """
 
 from __future__ import annotations

@@ -59,7 +59,7 @@ class Capsule:
 
 
 class Caller:
-    """A library like PyTorch, with a stream on which nothing happens until something waits. Its capsules are NumPy's."""
+    """A library like PyTorch, whose stream does nothing until something waits. Its capsules are NumPy's."""
 
     def __init__(self, gpus, index=0):
         self.gpus, self.index = gpus, index
@@ -119,7 +119,7 @@ class OnnxRuntimeOnStandIn:
     def __init__(self, gpus, text):
         self.gpus, self.last = gpus, []
         self.real = onnxruntime.InferenceSession(parse(text).SerializeToString(), providers=[ort_driver.CPU])
-        self.get_providers, self.get_provider_graph_assignment_info = lambda: [ort_driver.CUDA], lambda: []
+        self.get_providers, self.get_provider_graph_assignment_info = lambda: [ort_driver.CUDA], list
 
     def __getattr__(self, name):
         return getattr(self.real, name)
@@ -355,6 +355,12 @@ def test_our_capsules_name_the_card_where_numpy_looks():
     assert (ctypes.c_int32 * 4).from_address(dlpack._address(capsule, b"dltensor"))[2:] == [2, 5]
     with pytest.raises((RuntimeError, BufferError), match="Unsupported device"):
         np.from_dlpack(types.SimpleNamespace(__dlpack__=lambda **_: capsule))
+
+
+def test_jetpacks_numpy_gets_a_refusal(monkeypatch):
+    monkeypatch.setattr(np, "__version__", "1.21.5")
+    with pytest.raises(BufferError, match=r"need NumPy 1\.25 or later, not 1\.21\.5: pip install"):
+        dlpack.lend(None, 256, (0,), "bool", (2, 0))
 
 
 @pytest.fixture(params=["tensorrt", "tensorrt-rtx", "onnxruntime"])

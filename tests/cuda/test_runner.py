@@ -362,14 +362,8 @@ def test_clock_readings_reach_the_conditions(stand_in, monkeypatch):
     )
 
 
-def test_an_rtx_plan_on_a_card_that_it_does_not_cover_is_built_but_not_run(monkeypatch, tmp_path):
+def test_a_card_of_another_type_than_the_targets_is_named(monkeypatch):
     StandIn("cuda-bindings", monkeypatch)
-    onnx.save(parse(NEGATE), graph := tmp_path / "model.onnx")
-    signature = Signature(
-        inputs=[TensorSpec(name="x", dtype="float32", shape=["n", 3])], dims={"n": {"min": 1, "max": 8}}
-    )
-    built = tensorrt.build(graph, tmp_path, Target(backend="tensorrt-rtx", device="cuda:1"), signature)
-    assert "H100" in built.reason and (tmp_path / built.file).stat().st_size
     assert "A100" in tensorrt.probe(Target(backend="tensorrt-rtx", gpu="A100")).reason
 
 

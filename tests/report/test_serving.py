@@ -1,4 +1,4 @@
-"""Packages. No server can be had, so Triton's schema reads each config, and the real runtimes get a back end's calls."""
+"""Packages. No server can be had, so Triton's schema reads each config, and real runtimes get a back end's calls."""
 
 import json
 import runpy

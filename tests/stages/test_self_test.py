@@ -171,7 +171,8 @@ def test_a_crash_is_a_line_of_the_file_and_no_secret_is(tmp_path, monkeypatch, c
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setattr(backends, "names", lambda: ["onnxruntime"])
     monkeypatch.setattr(SelfTest, "_precisions", lambda *_: ["fp32"])
-    assert command.run(out := tmp_path / "result.json") == 1
+    out = tmp_path / "result.json"
+    assert command.run(out) == 1
     result = json.loads(out.read_text())
     crashed, on_cuda, *_ = result["paths"]
     assert (result["format"], result["status"], crashed["status"]) == (1, "failed", "failed")

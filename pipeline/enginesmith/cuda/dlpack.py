@@ -144,10 +144,19 @@ class _Memory:
         }  # fmt: skip
 
 
+def why_not_lend() -> str | None:
+    """Before 1.25 NumPy makes no capsule of booleans, and before 1.22, as in JetPack 6, none at all."""
+    if np.lib.NumpyVersion(np.__version__) < "1.25.0":
+        return f"results by DLPack need NumPy 1.25 or later, not {np.__version__}: pip install 'numpy>=1.26,<2'"
+    return None
+
+
 def lend(
     owner: object, pointer: int, shape: tuple[int, ...], dtype: str, device: tuple[int, int], version: Any = None
 ) -> Any:
-    """A capsule that keeps `owner` alive until its consumer lets go. `version` is the latest that the consumer reads."""
+    """A capsule that keeps `owner` alive until its consumer lets go. `version` is the latest that it reads."""
+    if reason := why_not_lend():
+        raise BufferError(reason)
     # The array is never named or read: its address is not the host's.
     export: Any = np.asarray(_Memory(owner, pointer, shape, dtype)).__dlpack__
     try:

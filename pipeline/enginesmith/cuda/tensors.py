@@ -146,7 +146,7 @@ class Pool:
 
 
 class GpuTensor:
-    """A result on the GPU. `from_dlpack` of PyTorch, CuPy or JAX takes it without a copy, and an engine takes it too."""
+    """A result on the GPU. `from_dlpack` of PyTorch, CuPy or JAX takes it without a copy, and so does an engine."""
 
     def __init__(self, pool: Pool, block: _Block, shape: tuple[int, ...], dtype: str) -> None:
         self._pool, self._block = pool, block

@@ -195,7 +195,9 @@ class SelfTest:
 
         def by_dlpack(line: Line) -> None:
             assert results.engine is not None
-            _judge(line, self.place.do(OnGpu(results.engine, target, bundle), line.name).result)
+            line.status, line.reason = "skipped", dlpack.why_not_lend()
+            if not line.reason:
+                _judge(line, self.place.do(OnGpu(results.engine, target, bundle), line.name).result)
 
         def by_trtexec(line: Line) -> None:
             assert results.engine is not None

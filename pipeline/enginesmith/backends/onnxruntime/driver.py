@@ -20,7 +20,7 @@ from enginesmith.core.records import Capability
 from enginesmith.core.samples import Arrays
 from enginesmith.core.storage import graph_files
 from enginesmith.core.targets import Setup
-from enginesmith.cuda import dlpack
+from enginesmith.cuda import dlpack, open_device
 from enginesmith.cuda.device import ALIGNMENT
 from enginesmith.cuda.tensors import Check, GpuTensor, Pool
 
@@ -153,7 +153,7 @@ class CudaSession(Session):
         self._on_cpu = collections.Counter(node.op_type for part in parts for node in part.get_nodes())
         if heavy := sorted(_HEAVY & self._on_cpu.keys()):
             raise EnginesmithError(f"ONNX Runtime fell back to the CPU for {', '.join(heavy)}; try a TensorRT target")
-        self._pool = Pool(cuda.open_device(index))
+        self._pool = Pool(open_device(index))
 
     def call_on_gpu(self, inputs: Mapping[str, Any], check: Check) -> dict[str, GpuTensor]:
         """ONNX Runtime does not tell its streams, so the host waits for the inputs, and again for the results."""
