@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 import signal
 import sys
 import traceback
@@ -195,11 +196,30 @@ def package(
 
     manifest = serving.package(folder, out, server.lower(), target, allow_stand_ins)
     print(f"wrote {manifest.target} to {out / manifest.name}")
+    if manifest.server_flags:
+        print(f"start the server with: {shlex.join(manifest.server_flags)}")
+    for note in manifest.notes:
+        print(f"warning: {note}")
 
 
 @app.command()
-def doctor(verbose: Verbose = False) -> None:
+def doctor(
+    self_test: Annotated[
+        bool, typer.Option("--self-test", help="Build, verify and time a small model on every path of this host.")
+    ] = False,
+    out: Annotated[
+        Path | None, typer.Option(help="The self-test's result (default: enginesmith-self-test.json).")
+    ] = None,
+    verbose: Verbose = False,
+) -> None:
     """Show what this host can build and run, and why not."""
+    if self_test:
+        from enginesmith.cli.self_test import run
+
+        raise typer.Exit(run(out, is_verbose()))
+    if out:
+        raise typer.BadParameter("only --self-test writes a file", param_hint="--out")
+
     from enginesmith.cli import doctor
 
     doctor.run()

@@ -183,4 +183,5 @@ class Compiled(backends.Runner):
             if "layerType" in info and info["layerType"].astype(str) in _PRODUCTS:
                 # runtimePrecision can say f16 of an f32 kernel; the kernel's name does not.
                 kernels[re.split("_+", info["primitiveType"].astype(str))[-1].lower()] += 1
-        return {"computes_in": self.computes_in, "kernels": dict(kernels)}
+        types = {name: dtype.name for names, dtype in self._inputs for name in sorted(names)}
+        return {"computes_in": self.computes_in, "kernels": dict(kernels), "types": types}

@@ -172,7 +172,12 @@ def _configure(trt: Any, config: Any, setup: Setup) -> None:
     if options.version_compatible:
         config.set_flag(trt.BuilderFlag.VERSION_COMPATIBLE)
     if options.hardware_compatibility != "none":
-        level = getattr(trt.HardwareCompatibilityLevel, options.hardware_compatibility.upper())
+        level = getattr(trt.HardwareCompatibilityLevel, options.hardware_compatibility.upper(), None)
+        if level is None:
+            raise EnginesmithError(
+                f"TensorRT {trt.__version__} has no hardware_compatibility: {options.hardware_compatibility}; "
+                "use ampere_plus, or TensorRT 10.9 or later"
+            )
         config.hardware_compatibility_level = level
     if covered := cards.covered(setup):
         known = [name for name in trt.ComputeCapability.__members__ if name != "NONE"]
