@@ -52,7 +52,7 @@ class Contenders:
         self.folder.mkdir(parents=True, exist_ok=True)
         forms = [("openvino", "fp32"), ("openvino", "int8"), ("onnxruntime", "fp32"), ("onnxruntime", "int8")]
         targets = [{"backend": backend, "precision": precision} for backend, precision in forms]
-        targets.append({"backend": "tensorrt-rtx", "precision": "int8"})
+        targets += [{"backend": "tensorrt-rtx", "precision": name} for name in ("int8", "bf16", "fp8", "int4")]
         keys = {"name": name, "model": MODELS[name], "data": self._data(images.absolute()), "targets": targets}
         self.config = Document(name, Path.cwd(), keys | {"benchmark": False}).validate(Config)
         with started(LiveProgress(), name) as run:

@@ -53,7 +53,8 @@ class TensorRtRtxOptions(TensorRtOptions):
 
 
 # From TensorRT's table of operators, and from scripts/bf16_operators.py.
-_WITHOUT_BF16 = frozenset({"ConvTranspose", "DeformConv", "GridSample", "HardSwish", "Mish", "NonZero", "TopK"})
+_WITHOUT_BF16 = frozenset({"ConvTranspose", "DeformConv", "GlobalLpPool", "GridSample", "GRU", "HardSwish"})
+_WITHOUT_BF16 |= {"LpNormalization", "Mish", "NonZero", "TensorScatter", "TopK"}
 _FP8_GRIDS = Grids(symmetric=True, top=448, floating=True)
 
 TENSORRT = Backend(

@@ -15,7 +15,7 @@ from enginesmith.compiler.precision.qdq import Recipe
 from enginesmith.compiler.precision.search import Task
 from enginesmith.compiler.support.quantisation import output_axis
 
-SIZES = (128, 64, 32)  # the blocks that TensorRT fuses
+SIZES = (64, 32)  # of blocks; TensorRT fuses these, and 128
 
 
 def products(model: ir.Model) -> list[ir.Node]:
@@ -37,7 +37,7 @@ class Blocks(Qdq):
         super().__init__(task, model)
         self.layers = [node.name for node in products(model)]
         how = ", compensated rounding" if self.statistics else ""
-        self.recipes = tuple(Recipe(f"blocks of {size}{how}", correction=bool(how), block=size) for size in (64, 32))
+        self.recipes: tuple[Recipe, ...] = tuple(Recipe(f"blocks of {size}{how}", block=size) for size in SIZES)
 
     def _quantise(self, recipe: Recipe, kept: Collection[str]) -> tuple[ir.Model, dict[str, str]]:
         model, followers = self.model.clone(), {}
