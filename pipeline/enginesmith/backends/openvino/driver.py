@@ -61,7 +61,8 @@ def store_in_half(model: Any, kept: Collection[Any], tensors: set[str]) -> None:
     import openvino as ov
 
     pinned = {op.get_name() for op in kept}
-    with warnings.catch_warnings(action="ignore"):  # 2026 has no other way from Python, and deprecates this one
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # 2026 has no other way from Python, and deprecates this one
         for op in kept:
             op.get_rt_info()["precise_0"] = ""  # saved as DisablePrecisionConversion: it does not compute in f16
     floats = [op for op in model.get_ops() if op.get_type_name() == "Constant" and op.get_element_type() == ov.Type.f32]
@@ -182,4 +183,5 @@ class Compiled(backends.Runner):
             if "layerType" in info and info["layerType"].astype(str) in _PRODUCTS:
                 # runtimePrecision can say f16 of an f32 kernel; the kernel's name does not.
                 kernels[re.split("_+", info["primitiveType"].astype(str))[-1].lower()] += 1
-        return {"computes_in": self.computes_in, "kernels": dict(kernels)}
+        types = {name: dtype.name for names, dtype in self._inputs for name in sorted(names)}
+        return {"computes_in": self.computes_in, "kernels": dict(kernels), "types": types}
