@@ -128,7 +128,7 @@ def test_the_reports_page_has_exactly_the_fields_of_its_records():
 def test_the_api_page_has_every_public_name_and_parameter():
     page = sections(DOCS / "python-api.md")
     assert set(enginesmith.__all__) <= page.keys() | listed(page["Errors"])
-    for name in ("deploy", "load"):
+    for name in ("deploy", "refit", "load"):
         parameters = inspect.signature(getattr(enginesmith, name)).parameters.values()
         bare = inspect.Signature([one.replace(annotation=one.empty) for one in parameters])
         assert f"`{name}{bare}`" in page[name] and listed(page[name]) == set(bare.parameters)
@@ -182,9 +182,10 @@ def digits(tmp_path):
 
 
 def test_shell_examples_run(digits):
-    """All but those that download a model or need a GPU. Two pages bring their own files, and have their own tests."""
+    """All but those that download a model or need a GPU. Three pages need other files, and have their own tests."""
+    own_files = ("walkthrough", "architecture", "refit")
     (digits / "nightly.yaml").write_text(listing(DOCS / "nightly.md", "# nightly.yaml"))
-    pages = [DOCS / "commands.md", *(page for page in PAGES if page.stem not in ("walkthrough", "architecture"))]
+    pages = [DOCS / "commands.md", *(page for page in PAGES if page.stem not in own_files)]
     lines = dict.fromkeys(shlex.join(shlex.split(line, comments=True)) for page in pages for line in examples(page))
     cheap = [line for line in lines if not re.search("resnet18|cuda", line)]
     assert len(cheap) == len(lines) - 3

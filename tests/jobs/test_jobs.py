@@ -11,6 +11,9 @@ from enginesmith.core.storage import Files
 from enginesmith.jobs.job import Job
 from enginesmith.jobs.run import Run
 from enginesmith.jobs.scheduler import Scheduler
+from enginesmith.stages.earlier import Refit
+from enginesmith.stages.engines import Build
+from enginesmith.stages.model import Export, Refill
 from pydantic import BaseModel
 
 from tests.compiler.test_precision import CLASSIFIER, IMAGES, calibration, labelled
@@ -44,6 +47,9 @@ def test_each_field_of_each_cached_job_is_in_its_key(project, monkeypatch):
     targets += [{"backend": "tensorrt", "precision": "int8", "optional": True, "gpu": "none-such"}]
     assert project.deploy(targets=targets, data=calibration(project, 3, 6, 6), **IMAGES).status == "passed"
     examples = {type(job): job for one in jobs.values() for job in (one, one.base()) if job}
+    built = examples[Build]
+    examples[Refit] = Refit(built.graph, built.graph, built.graph, built.setup, built.host)
+    examples[Refill] = Refill(examples[Export].blueprint, built.graph, "plain", [], False, None)
     uncached = {"Check", "Describe", "Explain", "Fit", "Race", "Time", "TimeEager", "TimeFile"}
     assert {kind.__name__ for kind in kinds() - examples.keys()} <= uncached
     for job in examples.values():

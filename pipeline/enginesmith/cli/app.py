@@ -78,6 +78,20 @@ def deploy(
 
 
 @app.command()
+def refit(
+    folder: Annotated[Path, typer.Argument(metavar="DIR")],
+    checkpoint: Path,
+    out: Annotated[Path | None, typer.Option(help="The output folder (default: DIR itself).")] = None,
+    overrides: Overrides = None,
+    verbose: Verbose = False,
+) -> None:
+    """Put a checkpoint's weights into a folder's engines, with no export, and verify them anew."""
+    from enginesmith.cli import refit
+
+    raise typer.Exit(refit.run(folder, checkpoint, out, overrides or [], is_verbose()))
+
+
+@app.command()
 def check(
     model: Annotated[Path, typer.Argument(metavar="CONFIG|MODEL.onnx")],
     backend: Annotated[

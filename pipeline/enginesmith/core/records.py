@@ -128,6 +128,21 @@ class Exported(Record):
     created: float = Field(default_factory=time.time)
 
 
+class Skeleton(Stored):
+    """bundle/skeleton.json, which goes with the exporter's graph without its weights."""
+
+    weights: dict[str, str] = {}
+    """By initializer, the model's tensor that fills it."""
+    baked: dict[str, str] = {}
+    """By source line, a hash of the tensors' values that became constants there."""
+    points: list[Point] = []
+    """The sizes at which the export had cause to test the graph."""
+    counters: dict[str, int] = {}
+    """Where the numbering of new nodes and values goes on."""
+    unfit: str | None = None
+    """Why there is no graph."""
+
+
 class Prepared(Record):
     """The data stage's sets."""
 
@@ -319,6 +334,9 @@ class TargetReport(Record):
     graph_files: dict[str, str] = {}
     size_bytes: int | None = None
     passes: dict[str, int] = {}
+    refit: Literal["refitted", "rebuilt"] | None = None
+    refit_reason: str | None = None
+    """Why it was rebuilt."""
     reduction: Reduced | None = None
     tuning: Tuning | None = None
     runtime: dict[str, Any] = {}

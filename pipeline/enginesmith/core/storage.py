@@ -15,6 +15,7 @@ from pydantic_core import to_jsonable_python
 
 PACKAGE = Path(__file__).parents[1]
 GRAPH = "model.onnx"
+SKELETON, SKELETON_GRAPH = "skeleton.json", "skeleton.onnx.gz"
 
 
 @dataclass(frozen=True)

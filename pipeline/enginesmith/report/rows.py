@@ -37,6 +37,8 @@ def target_cells(report: Report, target: TargetReport) -> list[str]:
 def target_notes(target: TargetReport) -> list[str]:
     accuracy, reduction = target.accuracy, target.reduction
     notes = [*filter(None, [target.reason]), *target.parity.notes]
+    if target.refit:
+        notes.append(": ".join(filter(None, [target.refit, target.refit_reason])))
     if accuracy.drop_interval:
         notes.append(
             f"{accuracy.metric} {accuracy.engine:.4g} against {accuracy.reference:.4g} on {accuracy.samples} samples "

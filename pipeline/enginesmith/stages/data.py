@@ -58,7 +58,7 @@ class Data:
 
     def whole(self, target: Target, sets: dict[str, Entry[PreparedSet]], prepared: Prepared) -> Bundle:
         model, files = self.exported.result, [*self.generated(target).sets, *(entry.files for entry in sets.values())]
-        if PRECISIONS[target.precision].calibrated:
+        if (precision := PRECISIONS[target.precision]).calibrated or (precision.fitted and "calibration" in sets):
             points, source = shape_points(model.signature.dims | target.dims), sets["calibration"].files
             job = Resize(self.config.blueprint, model.signature, model.weights_hash, points, source)
             files.append(self.run.do(job, f"{target.name}: resize data").files)

@@ -15,6 +15,7 @@ from enginesmith.core.samples import corner, describe
 from enginesmith.core.storage import Files
 from enginesmith.core.targets import Setup
 from enginesmith.jobs.job import Job, Needs, Place
+from enginesmith.jobs.run import Run
 from enginesmith.measure import timing, verify
 from enginesmith.measure.bundle import GENERATED, JUDGING, Bundle
 from enginesmith.stages import servers, tuning
@@ -97,8 +98,9 @@ class Time(Job[Measured]):
 
 
 def capability(place: Place, setup: Setup) -> Capability:
-    try:
-        return place.do(Probe(setup.changed(precision="fp32"))).result
+    try:  # only a card can lack a precision, so elsewhere targets share the answer
+        carded = host.has_driver() or not isinstance(place, Run)
+        return place.do(Probe(setup if carded else setup.changed(precision="fp32"))).result
     except EnginesmithError as error:  # a broken install or driver is a reason to skip, like a missing one
         return Capability(reason=f"needs a working {setup.backend}: {error}")
 

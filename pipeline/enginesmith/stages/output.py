@@ -100,7 +100,7 @@ def _carried(out: Path, old: Report | None, report: Report, keep: Sequence[str])
     report.findings += [f for f in old.findings if f.backend in {t.backend for t in kept} and f not in report.findings]
     ranking.conclude(report)
     names = [name for target in kept for name in target.files | target.graph_files]
-    calibrated = any(t.precision in PRECISIONS and PRECISIONS[t.precision].calibrated for t in kept)
+    calibrated = any(one and (one.calibrated or one.fitted) for one in (PRECISIONS.get(t.precision) for t in kept))
     own = ("bundle/samples/for-", *["bundle/data/"] * calibrated)
     names += [name for name in old.files if name.startswith(own)]
     return {name: folders.inside(out, name) for name in names if (out / name).exists()}

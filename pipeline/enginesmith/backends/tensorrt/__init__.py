@@ -28,6 +28,8 @@ class TensorRtOptions(Section):
     """Which other GPUs can load the engine."""
     version_compatible: bool = False
     """Let later TensorRT releases load the engine."""
+    refittable: bool = False
+    """Let `enginesmith refit` change the weights without a build. It needs a GPU to build, and may cost speed."""
     plugins: Annotated[list[Existing], OrOne] = []
     """Plugin libraries, loaded for check, build and run."""
     streams: Annotated[int, Field(ge=1, le=16)] = 1

@@ -14,6 +14,7 @@ from filelock import FileLock
 
 from enginesmith import backends, cuda
 from enginesmith.backends.tensorrt import cards
+from enginesmith.backends.tensorrt.refit import refitted_plan
 from enginesmith.core import storage
 from enginesmith.core.errors import EnginesmithError, suggest
 from enginesmith.core.records import Built, Capability, Signature
@@ -47,12 +48,20 @@ def probe(setup: Setup) -> Capability:
         for_others = bool(listed) and "CURRENT" not in listed
         return Capability(version=version, build=for_others, reason=f"{card.name}: {reason}")
     ahead_of_time = setup.backend == "tensorrt-rtx" and "CURRENT" not in setup.options.compute_capabilities
+    if ahead_of_time and setup.options.refittable:  # its builder then calls the driver, and fails without one
+        return Capability(version=version, reason=f"with `refittable`, the build {card}")
     return Capability(version=version, build=ahead_of_time and not setup.gpu, reason=card)
 
 
 def build(graph: Path, folder: Path, setup: Setup, signature: Signature) -> Built:
     with _on_card(setup) as card:
         (folder / ARTIFACT).write_bytes(compile_plan(library(setup), graph, setup, signature, card)[0])
+    return Built(file=ARTIFACT, reason=why_not_here(folder / ARTIFACT, setup))
+
+
+def refit(plan: Path, old_graph: Path, graph: Path, folder: Path, setup: Setup) -> Built:
+    with _on_card(setup):
+        (folder / ARTIFACT).write_bytes(refitted_plan(library(setup), plan, old_graph, graph, setup.options))
     return Built(file=ARTIFACT, reason=why_not_here(folder / ARTIFACT, setup))
 
 
@@ -94,7 +103,7 @@ def layer_times(artifact: Path, setup: Setup, inputs: Arrays) -> list[tuple[str,
 
 def output_shapes(graph: Path, setup: Setup, signature: Signature) -> dict[str, tuple[int, ...]]:
     """Build a graph for what TensorRT infers of it, which needs no card."""
-    return compile_plan(library(setup), graph, setup, signature)[1]
+    return compile_plan(library(setup), graph, setup.with_options({"refittable": False}), signature)[1]
 
 
 def plugin_names(setup: Setup) -> set[str]:
@@ -171,6 +180,8 @@ def _configure(trt: Any, config: Any, setup: Setup) -> None:
         config.builder_optimization_level = options.optimization_level
     if options.version_compatible:
         config.set_flag(trt.BuilderFlag.VERSION_COMPATIBLE)
+    if options.refittable:  # REFIT_IDENTICAL costs no speed, but is undefined for any other weights
+        config.set_flag(trt.BuilderFlag.REFIT)
     if options.hardware_compatibility != "none":
         level = getattr(trt.HardwareCompatibilityLevel, options.hardware_compatibility.upper(), None)
         if level is None:

@@ -113,7 +113,9 @@ def dynamo(subject: Subject, seen: Observed, point: Point, route: str, opset: in
     return model, Doubts(session.notes, session.guards.suspects() + rounded)
 
 
-def legacy(subject: Subject, seen: Observed, point: Point, route: str, opset: int) -> tuple[ir.Model, Doubts]:
+def legacy(
+    subject: Subject, seen: Observed, point: Point, route: str, opset: int, folds: bool = True
+) -> tuple[ir.Model, Doubts]:
     """TorchScript's tracer turns every Python value into a constant, and only warns."""
     if escapes := [escape for escape in seen.escapes if not _is_assertion(escape.line)]:
         raise EnginesmithError(f"{escapes[0].line}: tracing would keep the example's value here")
@@ -129,8 +131,11 @@ def legacy(subject: Subject, seen: Observed, point: Point, route: str, opset: in
         if isinstance(subject.model, torch.jit.ScriptModule):
             traced = torch.jit.trace(traced, example, check_trace=False, strict=False)
         options = {"input_names": list(axes), "dynamic_axes": axes, "opset_version": min(opset, 20), "verbose": True}
+        options |= {} if folds else {"do_constant_folding": False, "keep_initializers_as_inputs": True}  # nor merges
         torch.onnx.export(traced, example, str(folder / "traced.onnx"), dynamo=False, **options)
     model = ir.load(folder / "traced.onnx")
+    for weight in [value for value in model.graph.inputs if value.is_initializer()]:
+        model.graph.inputs.remove(weight)
     baked = (w for w in caught if w.category is torch.jit.TracerWarning and _TO_PYTHON.match(str(w.message)))
     places = (f"{w.filename}:{w.lineno}" for w in baked if usercode.is_user_file(w.filename))
     lines = [line for line in places if not _is_assertion(line) and line not in seen.constants]
