@@ -1,6 +1,7 @@
 """Each kind of code that stock export fails on or gets wrong, on a small model of our own."""
 
 import enginesmith
+import numpy as np
 import pytest
 from enginesmith.frontend.export import probe, refusals
 
@@ -326,3 +327,15 @@ def test_a_refusal_names_an_installed_packages_line_as_people_know_it():
     failures = {route: enginesmith.EnginesmithError(f"{line}: it fails") for route in ("plain", "repaired")}
     text = str(refusals.refusal(failures, probe.Observed(), []))
     assert text.count(" timm/models/net.py:7: it fails") == 2 and "site-packages" not in text
+
+
+def test_torch_cond_keeps_both_branches(project):
+    project.model("""
+        class Model(nn.Module):
+            def forward(self, x):
+                return torch.cond(x.sum() > 0, lambda x: x * 2, lambda x: x.tanh(), (x,))
+    """)
+    assert project.deploy().status == "passed"
+    with enginesmith.load(project.out) as engine:
+        for x in (np.ones((2, 6), np.float32), -np.ones((3, 6), np.float32)):
+            np.testing.assert_allclose(engine({"x": x})["output_0"], 2 * x if x.sum() > 0 else np.tanh(x), rtol=1e-5)

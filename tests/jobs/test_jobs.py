@@ -50,7 +50,7 @@ def test_each_field_of_each_cached_job_is_in_its_key(project, monkeypatch):
     built = examples[Build]
     examples[Refit] = Refit(built.graph, built.graph, built.graph, built.setup, built.host)
     examples[Refill] = Refill(examples[Export].blueprint, built.graph, "plain", [], False, None)
-    uncached = {"Check", "Describe", "Explain", "Fit", "Race", "Time", "TimeEager", "TimeFile"}
+    uncached = {"Check", "Describe", "Explain", "Fit", "OnGpu", "Race", "Time", "TimeEager", "TimeFile", "Trtexec"}
     assert {kind.__name__ for kind in kinds() - examples.keys()} <= uncached
     for job in examples.values():
         for name, value in vars(job).items():

@@ -6,6 +6,7 @@ import sys
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -77,6 +78,13 @@ def _tensors(nested: Any) -> list[Any]:
     return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, torch.Tensor)]
 
 
+def _cond(pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
+    """`torch.cond` would compile the watcher. Its choice stays in the graph, so it is no escape."""
+    with torch._C.DisableTorchFunction():
+        chosen = true_fn if pred else false_fn
+    return chosen(*operands)
+
+
 def observe(subject: Subject, inputs: Arrays, sums: bool = False) -> Observed:
     watcher, tensors = _Watcher(subject, sums), subject.tensors(inputs)
     watcher.tainted.update(dict.fromkeys(tensors, True))
@@ -84,7 +92,7 @@ def observe(subject: Subject, inputs: Arrays, sums: bool = False) -> Observed:
     previous = sys.gettrace()
     sys.settrace(lambda frame, *_: files.add(frame.f_code.co_filename))
     try:
-        with torch.no_grad(), watcher:
+        with torch.no_grad(), mock.patch.object(torch, "cond", _cond), watcher:
             subject(*tensors)
     finally:
         sys.settrace(previous)
