@@ -3,18 +3,21 @@ PYTHON ?= python3
 CONFIG ?= volo.yaml
 PLAN ?= nightly.yaml
 BIN := .venv/bin
-GPU_EXTRA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,tensorrt)
-INSTALL = $(BIN)/python -m pip install --constraint constraints.txt --editable
+# The wheels follow the NVIDIA driver, unless CUDA is 12 or 13. With ISOLATED=1, .venv borrows no torch or TensorRT.
+INSTALL = $(BIN)/python scripts/bootstrap.py --editable $(if $(filter 12 13,$(CUDA)),--cuda $(CUDA))
 # A name that is not a file here is looked up in configs/.
 find = "$$(test -f "$(1)" && echo "$(1)" || echo "configs/$(1)")"
 
-.PHONY: deploy nightly setup lint test test-gpu
+.PHONY: deploy nightly serving setup lint test test-gpu
 
 deploy: .venv/.runtime
 	@$(BIN)/enginesmith deploy $(call find,$(CONFIG)) $(ARGS)
 
 nightly: .venv/.runtime
 	@$(BIN)/enginesmith nightly $(call find,$(PLAN)) $(ARGS)
+
+serving: .venv/.created
+	$(INSTALL) --serving $(RUNTIMES)
 
 setup: .venv/.development
 
@@ -32,16 +35,15 @@ test-gpu: setup
 
 # Each stamp is written last, so an interrupted step runs again.
 .venv/.created:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: set PYTHON=")'
-	$(PYTHON) -m venv .venv
+	$(PYTHON) scripts/bootstrap.py --create .venv $(if $(ISOLATED),--isolated)
 	@touch $@
 
 .venv/.runtime: .venv/.created pyproject.toml constraints.txt
-	$(INSTALL) ".$(if $(GPU_EXTRA),[tensorrt])"
+	$(INSTALL)
 	@touch $@
 
 .venv/.development: .venv/.created pyproject.toml constraints.txt
-	$(INSTALL) ".[dev,hf,ray$(GPU_EXTRA)]"
+	$(INSTALL) --extras dev hf ray
 	@touch .venv/.runtime $@
 
 # Outside judges of what we write. The tests that need one skip, and say so, where it cannot be had.

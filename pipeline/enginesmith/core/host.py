@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import importlib.metadata
 import os
@@ -13,9 +12,13 @@ import time
 from pathlib import Path
 from typing import Any
 
+from enginesmith.core import nvidia, packages
+from enginesmith.core.stack import BUILDS, Stack
+
 LIBRARIES = (
     "enginesmith", "torch", "torchvision", "timm", "transformers", "numpy", "pillow", "onnx", "onnx-ir", "onnxscript",
-    "onnxruntime", "onnxruntime-gpu", "openvino", "nncf", "tensorrt", "tensorrt-rtx",
+    "onnxruntime", "onnxruntime-gpu", "openvino", "nncf", "tensorrt", "tensorrt-cu12", "tensorrt-cu13", "tensorrt-rtx",
+    "tensorrt-rtx-cu12", "tensorrt-rtx-cu13",
 )  # fmt: skip
 _FEATURES = ("avx2", "avx512f", "avx_vnni", "avx512_vnni", "avx512_bf16", "avx512_fp16", "amx_int8", "asimddp")
 
@@ -36,12 +39,8 @@ def free_memory() -> int:
     return min([free, *(int(text) for text in texts if text.isdecimal())])
 
 
-@functools.cache
 def has_driver() -> bool:
-    try:
-        return bool(ctypes.CDLL("libcuda.so.1"))
-    except OSError:
-        return False
+    return nvidia.library() is not None
 
 
 @functools.cache
@@ -73,23 +72,20 @@ def has_int8_instructions() -> bool:
 
 @functools.cache
 def versions() -> dict[str, str]:
-    found = {}
-    for name in LIBRARIES:
-        try:
-            found[name] = importlib.metadata.version(name)
-        except importlib.metadata.PackageNotFoundError:
-            continue
-    return found
+    return {name: version for name in LIBRARIES if (version := packages.version(name))}
 
 
-def install_command(*packages: str) -> str:
-    """With the versions that this release asks for. It works however Enginesmith itself was installed."""
+def install_command(*names: str) -> str:
+    """With the versions that this release and this driver ask for. It works however Enginesmith was installed."""
+    names = tuple(name.replace("_", "-") for name in names)
+    if nvidia.driver() and BUILDS[12].keys() >= set(names):
+        return Stack.here({}).install(*names)
     try:
         wanted = [line.partition(";")[0].strip() for line in importlib.metadata.requires("enginesmith") or ()]
     except importlib.metadata.PackageNotFoundError:
         wanted = []
-    known = {re.split("[<>=!]", line)[0]: line for line in wanted}
-    return shlex.join(["pip", "install", *(known.get(name.replace("_", "-"), name) for name in packages)])
+    known = {packages.name_in(line): line for line in reversed(wanted)}  # a dependency's range, before an extra's
+    return shlex.join(["pip", "install", *(known.get(name, name) for name in names)])
 
 
 def describe() -> dict[str, Any]:
