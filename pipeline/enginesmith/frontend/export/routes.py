@@ -36,7 +36,12 @@ from enginesmith.frontend.sources.subject import Subject
 MOST_PADDED = 32
 _TO_PYTHON = re.compile("Converting a tensor|Using len|Iterating over")
 _onnx_functions = functools.cache(_registration.onnxscript_apis.get_torchlib_ops)
-_onnx_signature = functools.cache(_schemas.op_signature_from_function)
+_SIGNATURE = (  # a method in older releases of torch
+    (_schemas, "op_signature_from_function")
+    if hasattr(_schemas, "op_signature_from_function")
+    else (_schemas.OpSignature, "from_function")
+)
+_onnx_signature = functools.cache(getattr(*_SIGNATURE))
 
 
 @dataclass
@@ -70,7 +75,7 @@ def _without_repeats() -> Iterator[None]:
     """Torch parses the source of all its ONNX functions for each capture, and lists its operators thirty times."""
     with (
         mock.patch.object(_registration.onnxscript_apis, "get_torchlib_ops", _onnx_functions),
-        mock.patch.object(_schemas, "op_signature_from_function", _onnx_signature),
+        mock.patch.object(*_SIGNATURE, _onnx_signature),
         mock.patch.object(utils, "_materialize_cpp_cia_ops", functools.cache(utils._materialize_cpp_cia_ops)),
     ):
         yield

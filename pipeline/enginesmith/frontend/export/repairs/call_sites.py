@@ -34,7 +34,8 @@ def _codes(code: CodeType) -> Iterator[CodeType]:
 
 
 def _identity(code: CodeType) -> tuple[Any, ...]:
-    return code.co_filename, code.co_qualname, code.co_firstlineno, code.co_freevars
+    name = getattr(code, "co_qualname", code.co_name)  # Python 3.10 has only the short one
+    return code.co_filename, name, code.co_firstlineno, code.co_freevars
 
 
 @contextlib.contextmanager
