@@ -17,6 +17,7 @@ import shlex
 import site
 import subprocess
 import sys
+import types
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -24,9 +25,12 @@ ROOT = Path(__file__).resolve().parents[1]
 if sys.version_info < (3, 10):  # noqa: UP036
     sys.exit("Enginesmith needs Python 3.10 or later. Name one, as in: make PYTHON=python3.10")
 sys.path.insert(0, str(ROOT / "pipeline"))
+if __name__ == "__main__":  # that package's __init__.py imports libraries that are not installed yet
+    _bare = sys.modules["enginesmith.backends"] = types.ModuleType("enginesmith.backends")
+    _bare.__path__ = [str(ROOT / "pipeline/enginesmith/backends")]
 
+from enginesmith.backends.stack import BUILDS, OLDEST_TENSORRT, OLDEST_TORCH, Stack, torchvision_for  # noqa: E402
 from enginesmith.core import packages  # noqa: E402
-from enginesmith.core.stack import BUILDS, OLDEST_TENSORRT, OLDEST_TORCH, Stack, torchvision_for  # noqa: E402
 
 RUNTIMES = ("openvino", "onnxruntime", "onnxruntime-gpu", "tensorrt", "tensorrt-rtx")
 
@@ -46,11 +50,19 @@ def keeps_torch(stack: Stack) -> bool:
     return stack.release("torch") >= OLDEST_TORCH
 
 
+def needs_own_torchvision(stack: Stack) -> bool:
+    """PyPI's torchvision loads only beside PyPI's torch, and other builds have a + in their version."""
+    return keeps_torch(stack) and "+" in stack.versions["torch"] and "torchvision" not in stack.versions
+
+
 def has_system_tensorrt(stack: Stack) -> bool:
     return stack.providers("tensorrt") == ["tensorrt"] and stack.release("tensorrt") >= OLDEST_TENSORRT
 
 
 def for_building(stack: Stack, extras: Sequence[str] = ()) -> list[str]:
+    if needs_own_torchvision(stack):
+        vision = torchvision_for(stack.release("torch"))
+        sys.exit(f"torch {stack.versions['torch']} has no torchvision. Install '{vision}' from where that torch came")
     wanted, optional = declared()
     names = [*extras, *(["tensorrt"] if stack.driver else [])]
     return fitted(stack, [*wanted, *(line for name in dict.fromkeys(names) for line in optional[name])])
@@ -133,7 +145,8 @@ def main() -> None:
     args = parser.parse_args()
     stack = dataclasses.replace(Stack.here({}), driver=(args.cuda, 0)) if args.cuda else Stack.here()
     if args.create:
-        return create(args.create, not args.isolated and (keeps_torch(stack) or has_system_tensorrt(stack)))
+        usable = keeps_torch(stack) and not needs_own_torchvision(stack)
+        return create(args.create, not args.isolated and (usable or has_system_tensorrt(stack)))
     wanted = for_building(stack, args.extras) if args.serving is None else for_serving(stack, args.serving)
     pip = [sys.executable, "-m", "pip", "install"]
     run([*pip, *(["--constraint", str(ROOT / "constraints.txt")] if is_tested_set(stack) else []), *wanted])

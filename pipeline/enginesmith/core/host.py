@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 from enginesmith.core import nvidia, packages
-from enginesmith.core.stack import BUILDS, Stack
 
 LIBRARIES = (
     "enginesmith", "torch", "torchvision", "timm", "transformers", "numpy", "pillow", "onnx", "onnx-ir", "onnxscript",
@@ -76,16 +75,13 @@ def versions() -> dict[str, str]:
 
 
 def install_command(*names: str) -> str:
-    """With the versions that this release and this driver ask for. It works however Enginesmith was installed."""
-    names = tuple(name.replace("_", "-") for name in names)
-    if nvidia.driver() and BUILDS[12].keys() >= set(names):
-        return Stack.here({}).install(*names)
+    """With the versions that this release asks for. It works however Enginesmith itself was installed."""
     try:
         wanted = [line.partition(";")[0].strip() for line in importlib.metadata.requires("enginesmith") or ()]
     except importlib.metadata.PackageNotFoundError:
         wanted = []
     known = {packages.name_in(line): line for line in reversed(wanted)}  # a dependency's range, before an extra's
-    return shlex.join(["pip", "install", *(known.get(name, name) for name in names)])
+    return shlex.join(["pip", "install", *(known.get(name.replace("_", "-"), name) for name in names)])
 
 
 def describe() -> dict[str, Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import platform
+import sys
 from pathlib import Path
 
 Release = tuple[int, ...]
@@ -45,6 +46,22 @@ def cards() -> tuple[int, dict[str, Release]]:
             capability.append(part.value)
         found[name.value.decode(errors="replace")] = tuple(capability)
     return 0, found
+
+
+def load_libraries(major: int) -> list[str]:
+    """Load what ONNX Runtime's CUDA provider links to, and name the files that are missing.
+
+    It looks only in its own site-packages, and torch's copies may lie in another.
+    """
+    names = [f"{name}.so.{major}" for name in ("cudart", "cublasLt", "cublas")] + ["curand.so.10", "cudnn.so.9"]
+    missing = []
+    for file in (f"lib{name}" for name in names + (["cufft.so.11"] if major == 12 else [])):
+        in_wheels = (path for folder in filter(None, sys.path) for path in Path(folder).glob(f"nvidia/*/lib/{file}"))
+        try:
+            ctypes.CDLL(str(next(in_wheels, file)))
+        except OSError:
+            missing.append(file)
+    return missing
 
 
 def is_jetson() -> bool:

@@ -13,10 +13,11 @@ from unittest import mock
 
 import sympy
 import torch
+from torch.export import exported_program
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, ShapeEnv
 from torch.utils._sympy.printers import PythonPrinter
 
-from enginesmith.core import usercode
+from enginesmith.core import packages, usercode
 from enginesmith.core.errors import EnginesmithError
 from enginesmith.core.records import Point, Signature
 from enginesmith.core.targets import Dim
@@ -54,11 +55,24 @@ def user_lines() -> Iterator[None]:
     def frames(_: Any, stack: Any) -> Any:
         return type(stack).from_list([frame for frame in stack if usercode.is_user_file(frame.filename)][-1:])
 
+    def place(*_: Any) -> Any:
+        return torch._guards.SLoc(usercode.current_line() or "", None)  # torch 2.9 cannot print None
+
     with (
-        mock.patch.object(ShapeEnv, "_get_sloc", lambda *_: torch._guards.SLoc(usercode.current_line(), None)),
+        mock.patch.object(ShapeEnv, "_get_sloc", place),
         mock.patch.object(torch.fx.proxy.TracerBase, "_filter_traceback_frames", frames),
     ):
         yield
+
+
+def without_input_checks() -> contextlib.AbstractContextManager[Any]:
+    """An older torch writes its guards into the program as code, which fails for a `forward` of `*tensors`.
+
+    ONNX drops those checks anyway, and `Guards` reads the same conditions from where they arose.
+    """
+    if packages.release(torch.__version__) >= (2, 14):
+        return contextlib.nullcontext()
+    return mock.patch.object(exported_program, "_convert_guards_to_code", lambda _: [], create=True)
 
 
 class Guards:
@@ -77,7 +91,7 @@ class Guards:
         lines: dict[Any, str | None] = {}
         for guard in self.env.guards if self.env else ():
             if guard.expr.free_symbols <= self.named.keys():
-                lines.setdefault(guard.expr.xreplace(self.named), guard.sloc.framework_loc)
+                lines.setdefault(guard.expr.xreplace(self.named), guard.sloc.framework_loc or None)
         return ((condition, line) for condition, line in lines.items() if condition.free_symbols)
 
     def refuse_frozen(self) -> None:

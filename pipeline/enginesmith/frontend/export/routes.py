@@ -101,7 +101,8 @@ def dynamo(subject: Subject, seen: Observed, point: Point, route: str, opset: in
         {axis: hints[size] for axis, size in enumerate(spec.shape) if size in hints} for spec in signature.inputs
     )
     example = subject.tensors(generate(signature, point, np.random.default_rng(0)))
-    with torch.no_grad(), torch.fx.experimental._config.patch(backed_size_oblivious=True), _without_repeats():
+    oblivious = torch.fx.experimental._config.patch(backed_size_oblivious=True)
+    with torch.no_grad(), oblivious, _without_repeats(), guards.without_input_checks():
         with guards.user_lines():
             traced = Traced(subject, session, route == "padded")
             program = torch.export.export(traced, example, dynamic_shapes=(shapes,), strict=False)

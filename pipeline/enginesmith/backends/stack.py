@@ -8,10 +8,10 @@ from __future__ import annotations
 import platform
 import shlex
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from enginesmith.core import nvidia, packages
+from enginesmith.core import host, nvidia, packages
 from enginesmith.core.nvidia import Release
 
 OLDEST_TORCH, NEWEST_TORCH, OLDEST_TENSORRT = (2, 9), (2, 14), (10, 3)
@@ -60,9 +60,11 @@ class Stack:
     python: Release = (3, 11)
     machine: str = "x86_64"
     jetson: bool = False
+    lacks: Sequence[str] = ()
+    """The libraries of CUDA that onnxruntime-gpu needs and cannot load."""
 
     @classmethod
-    def here(cls, cards: Mapping[str, Release] | None = None) -> Stack:
+    def here(cls, cards: Mapping[str, Release] | None = None, libraries: bool = False) -> Stack:
         """Unless it is given the cards, this starts CUDA, which a forked process then cannot use."""
         status, cards = nvidia.cards() if cards is None else (0, cards)
         names = (*_OTHERS, *(name for family in FAMILIES.values() for name in family))
@@ -72,8 +74,10 @@ class Stack:
             "onnxruntime-gpu": packages.constant("onnxruntime", "capi/build_and_package_info.py", "cuda_version"),
         }
         built_for = {name: packages.release(cuda) for name, cuda in builds.items() if cuda and name in versions}
+        driver, provider = nvidia.driver(), built_for.get("onnxruntime-gpu")
+        lacks = nvidia.load_libraries(provider[0]) if libraries and driver and provider else ()
         system = sys.version_info[:2], platform.machine(), nvidia.is_jetson()
-        return cls(nvidia.driver(), cards, status, versions, built_for, *system)
+        return cls(driver, cards, status, versions, built_for, *system, lacks)
 
     def release(self, package: str) -> Release:
         """Of whichever distribution provides it; empty if none does."""
@@ -115,6 +119,13 @@ class Stack:
             return _removal([*wheels, "tensorrt"] if wheels else []) + "sudo apt install python3-libnvinfer"
         old = [one for name in names for one in self.providers(name.removesuffix("-gpu"))]
         return _removal(old) + shlex.join(["pip", "install", *map(self.requirement, names)])
+
+
+def install_command(package: str) -> str:
+    """With the build for this host's driver, where there is one."""
+    return (
+        Stack.here({}).install(package) if nvidia.driver() and package in BUILDS[12] else host.install_command(package)
+    )
 
 
 def torchvision_for(torch: Release) -> str:
