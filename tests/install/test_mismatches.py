@@ -12,7 +12,7 @@ from enginesmith.backends.stack import Stack
 from enginesmith.config.targets import Target
 from enginesmith.core import host, nvidia, packages
 
-from tests.install.hosts import CONTAINER, GTX_1080, H100, JETSON, RTX_5090, T4, V100, WITH_12, WITH_13, changed
+from tests.install.hosts import A100, CONTAINER, GTX_1080, H100, JETSON, RTX_5090, T4, V100, WITH_12, WITH_13, changed
 from tests.manual import shell
 
 NO_RTX = {"tensorrt-rtx-cu12": None, "tensorrt-rtx-cu13": None}
@@ -139,6 +139,12 @@ def test_builds_are_read_as_the_libraries_tell_them():
 
     told = {"torch": torch.version.cuda, "onnxruntime-gpu": onnxruntime.cuda_version}
     assert Stack.here({}).built_for == {name: packages.release(cuda) for name, cuda in told.items() if cuda}
+
+
+def test_this_install_has_one_onnx_runtime_and_suits_the_driver_that_it_was_made_for():
+    stack = Stack.here({})
+    assert len(stack.providers("onnxruntime")) == len(backends.JUDGE.installed()) == 1
+    assert not [one for one in diagnose(changed(stack, driver=(13, 0), cards=A100)) if one.stops]
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")

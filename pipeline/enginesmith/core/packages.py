@@ -13,16 +13,26 @@ def version(name: str) -> str | None:
     try:
         return importlib.metadata.version(name)
     except importlib.metadata.PackageNotFoundError:
-        return constant(name.replace("-", "_"), "__init__.py", "__version__")
+        module = name.replace("-", "_")
+    if (folder := _folder(module)) is None:
+        return None
+    records = (path.read_bytes() for path in folder.parent.glob(f"{module}*.dist-info/RECORD"))
+    if any(f"\n{module}/__init__.py,".encode() in b"\n" + record for record in records):
+        return None  # it is another wheel's, as onnxruntime-gpu's module is called onnxruntime
+    return constant(module, "__init__.py", "__version__")
+
+
+def _folder(package: str) -> Path | None:
+    spec = importlib.machinery.PathFinder.find_spec(package)
+    return Path(spec.origin).parent if spec and spec.origin and spec.submodule_search_locations else None
 
 
 def constant(package: str, file: str, name: str) -> str | None:
     """The number, written as a string, that a file of a package assigns to a name."""
-    spec = importlib.machinery.PathFinder.find_spec(package)
-    if spec is None or spec.origin is None or not spec.submodule_search_locations:
+    if (folder := _folder(package)) is None:
         return None
     try:
-        text = (Path(spec.origin).parent / file).read_text(encoding="utf-8", errors="replace")
+        text = (folder / file).read_text(encoding="utf-8", errors="replace")
     except OSError:
         return None
     found = re.search(rf"""^{name}\b[^=\n]*= *["'](\d[^"']*)["']""", text, re.MULTILINE)
