@@ -59,8 +59,13 @@ def _refuse_foreign(folder: Path, names: Sequence[str], old: Report | None) -> N
             )
 
 
-def publish(out: Path, report: Report, files: dict[str, Path], cache: Cache, keep: Sequence[str] = ()) -> Path:
-    """Write the run, and give the folder that it went to. Targets named in `keep` stay if the model is the same."""
+def publish(
+    out: Path, report: Report, files: dict[str, Path], cache: Cache, keep: Sequence[str] = (), clear_hosts: bool = False
+) -> Path:
+    """Write the run, and give the folder that it went to. Targets named in `keep` stay if the model is the same.
+
+    `clear_hosts` removes what `bench` made for any other model, which nothing would load.
+    """
     try:
         out.mkdir(parents=True, exist_ok=True)
         with folders.locked(out):
@@ -72,7 +77,8 @@ def publish(out: Path, report: Report, files: dict[str, Path], cache: Cache, kee
                 spoils |= bool(real) and all(t.stand_ins for t in report.targets) and not real <= set(keep)
                 aside = FAILED if report.status != "passed" else STAND_INS if spoils else None
             if aside is None:
-                write(out, report, _carried(out, old, report, keep) | files, cache, also_remove=_set_aside(out))
+                outdated = _set_aside(out) + (_of_other_models(out, report) if clear_hosts else [])
+                write(out, report, _carried(out, old, report, keep) | files, cache, also_remove=outdated)
                 return out
             (out / aside).mkdir(exist_ok=True)
             with folders.locked(out / aside):
@@ -94,7 +100,7 @@ def _carried(out: Path, old: Report | None, report: Report, keep: Sequence[str])
     report.findings += [f for f in old.findings if f.backend in {t.backend for t in kept} and f not in report.findings]
     ranking.conclude(report)
     names = [name for target in kept for name in target.files | target.graph_files]
-    calibrated = any(t.precision in PRECISIONS and PRECISIONS[t.precision].calibrated for t in kept)
+    calibrated = any(one and (one.calibrated or one.fitted) for one in (PRECISIONS.get(t.precision) for t in kept))
     own = ("bundle/samples/for-", *["bundle/data/"] * calibrated)
     names += [name for name in old.files if name.startswith(own)]
     return {name: folders.inside(out, name) for name in names if (out / name).exists()}
@@ -107,6 +113,15 @@ def _set_aside(out: Path) -> list[str]:
         with contextlib.suppress(EnginesmithError):
             if report := previous(out / aside):
                 names += [f"{aside}/{name}" for name in (*report.files, REPORT)]
+    return names
+
+
+def _of_other_models(out: Path, report: Report) -> list[str]:
+    names = []
+    for home in out.glob("hosts/*"):
+        with contextlib.suppress(EnginesmithError):
+            if (added := previous(home)) and added.model_hash != report.model_hash:
+                names += [f"hosts/{home.name}/{name}" for name in (*added.files, REPORT)]
     return names
 
 
