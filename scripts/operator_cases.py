@@ -81,7 +81,8 @@ def make(name: str, body: list[Any], opset: int, inputs: Arrays, fixed: Arrays, 
     )
     proto = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=11)
     if expected is None:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             expected = dict(zip(names, map(np.asarray, ReferenceEvaluator(proto).run(None, inputs))))
     proto.graph.ClearField("output")
     proto.graph.output.extend(info(*item) for item in expected.items())
@@ -119,7 +120,8 @@ def standard_cases() -> list[Case]:
     """ONNX's cases with one node and plain tensors. Integer and scalar parameters become constants, as in exports."""
     from onnx.backend.test.case.node import collect_testcases
 
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         collected = collect_testcases()
     cases = []
     for case in collected:
@@ -205,7 +207,12 @@ def probes() -> Iterator[Case]:
             yield probe(op, image, kernel_shape=[2] * rank)
             yield probe(op, image, kernel_shape=[3] * rank, strides=[2] * rank, ceil_mode=1)
         yield probe("AveragePool", image, kernel_shape=[3] * rank, pads=[1] * 2 * rank, count_include_pad=1)
-        uneven = {"kernel_shape": [3] * rank, "strides": [2] * rank, "pads": [1] * 2 * rank, "ceil_mode": 1}
+        uneven: dict[str, Any] = {
+            "kernel_shape": [3] * rank,
+            "strides": [2] * rank,
+            "pads": [1] * 2 * rank,
+            "ceil_mode": 1,
+        }
         case = probe("AveragePool", image, **uneven, count_include_pad=1)
         # The reference evaluator also counts what lies beyond the padding, and PyTorch does not.
         pool = getattr(torch.nn.functional, f"avg_pool{rank}d")

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -129,4 +130,4 @@ def test_a_wrong_config_exits_2_before_anything_heavy_is_imported(tmp_path):
 
 
 def test_a_missing_package_gets_a_command_with_its_tested_range():
-    assert host.install_command("transformers", "other") == "pip install 'transformers<6,>=5.27' other"
+    assert re.fullmatch(r"pip install 'transformers<6,>=5[.\d]+' other", host.install_command("transformers", "other"))

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import importlib.metadata
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,7 +9,8 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from typing_extensions import Self
 
-from enginesmith.core import host
+from enginesmith.backends.stack import install_command
+from enginesmith.core import packages
 from enginesmith.core.fields import Section
 from enginesmith.core.records import Built, Capability, Signature
 from enginesmith.core.targets import Setup
@@ -105,11 +104,7 @@ class Backend:
 
     def installed(self) -> dict[str, str]:
         """The versions of its wheels, found without importing them."""
-        found = {}
-        for wheel in self.wheels:
-            with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-                found[wheel] = importlib.metadata.version(wheel)
-        return found
+        return {wheel: version for wheel in self.wheels if (version := packages.version(wheel))}
 
     def version(self) -> str | None:
         return next(iter(self.installed().values()), None)
@@ -120,7 +115,7 @@ class Backend:
 
     def missing(self) -> Capability:
         driver = "an NVIDIA GPU and " if self.needs_gpu else ""
-        return Capability(reason=f"needs {driver}the {self.wheels[0]} package: {host.install_command(self.wheels[0])}")
+        return Capability(reason=f"needs {driver}the {self.wheels[0]} package: {install_command(self.wheels[0])}")
 
 
 class Driver(Protocol):

@@ -5,9 +5,10 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Generic, Protocol, TypeVar, dataclass_transform
+from typing import Any, Generic, Protocol, TypeVar
 
 from pydantic import BaseModel
+from typing_extensions import dataclass_transform
 
 from enginesmith.core import host
 from enginesmith.core.storage import Files

@@ -118,8 +118,9 @@ class Pool:
     def _server(self, preloads: Preloads, log: Path) -> Server:
         if preloads not in self._servers or self._servers[preloads][0].poll() is not None:
             ours, theirs = socket.socketpair()
-            # -P keeps the current folder off the import path, where a user's onnx.py would get in the way.
-            command = [sys.executable, "-Puc", f"from {__name__} import serve; serve()"]
+            # The current folder leaves the import path, where a user's onnx.py would get in the way (3.10 has no -P).
+            code = f"import sys; sys.path[:] = filter(None, sys.path); from {__name__} import serve; serve()"
+            command = [sys.executable, "-uc", code]
             with theirs, log.open("ab") as sink:
                 process = subprocess.Popen(
                     [*command, str(theirs.fileno()), str(os.getpid()), *preloads],

@@ -30,7 +30,7 @@ _SHORTEST_WATCH = 0.25  # seconds; the kernel counts in hundredths
 
 def percentiles(milliseconds: Sequence[float]) -> Percentiles:
     """By nearest rank, so that each figure is a time that was measured."""
-    p50, p90, p99 = np.percentile(milliseconds, (50, 90, 99), method="inverted_cdf")
+    p50, p90, p99 = (sorted(milliseconds)[(len(milliseconds) * rank - 1) // 100] for rank in (50, 90, 99))
     times = np.asarray(milliseconds)
     return Percentiles(p50=p50, p90=p90, p99=p99, min=times.min(), max=times.max(), mean=times.mean(), std=times.std())
 

@@ -78,6 +78,7 @@ def _by_line(graph: ir.Model, times: list[tuple[str, str, float]]) -> list[Layer
         stems = (name[:end] for end in range(len(name), 0, -1) if end == len(name) or name[end] in "/_),")
         node = next((known[stem] for stem in stems if stem in known), None)
         place = (None, None) if node is None else (nodes.module_of(node), nodes.source_of(node))
-        totals[(kernel, *place)] += milliseconds
+        key = (kernel, *place)
+        totals[key] += milliseconds
     ranked = sorted(totals.items(), key=lambda item: -item[1])
     return [Layer(op=op, module=module, source=source, value=total) for (op, module, source), total in ranked]

@@ -12,9 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from enginesmith import backends, cuda
+from enginesmith import backends
+from enginesmith.backends.mismatches import usable_card
 from enginesmith.backends.onnxruntime import ONNXRUNTIME
-from enginesmith.core import host
+from enginesmith.backends.stack import install_command
+from enginesmith.core import host, nvidia
 from enginesmith.core.errors import EnginesmithError
 from enginesmith.core.records import Capability
 from enginesmith.core.samples import Arrays
@@ -36,11 +38,11 @@ def probe(setup: Setup) -> Capability:
     wheels, version = ONNXRUNTIME.installed(), ONNXRUNTIME.version()
     if setup.device_kind == "cpu":
         return Capability(version=version, build=True, run=True)
-    card = cuda.find_card(setup)
+    card = usable_card(setup)
     if isinstance(card, str):
         return Capability(version=version, reason=card)
     if list(wheels) != ["onnxruntime-gpu"]:
-        fix = "pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu"
+        fix = install_command("onnxruntime-gpu")
         return Capability(version=version, reason=f"needs onnxruntime-gpu with no onnxruntime wheel beside it: {fix}")
     return Capability(version=version, build=True, run=True, hardware=card.kind)
 
@@ -60,6 +62,8 @@ def open_artifact(artifact: Path, setup: Setup, throughput: bool = False, profil
         runner = Session(ort.InferenceSession(artifact, options, providers=[CPU]))
         runner.concurrency = (setup.options.threads or host.cores()) if throughput else 1
         return runner
+    if host.has_driver() and (built_for := getattr(ort, "cuda_version", "")):
+        nvidia.load_libraries(int(built_for.partition(".")[0]))
     ort.preload_dlls()
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     provider = (CUDA, {"device_id": setup.device_index, "use_tf32": int(setup.options.tf32)})
@@ -147,9 +151,11 @@ class CudaSession(Session):
         if session.get_providers()[0] != CUDA:
             raise EnginesmithError(
                 "ONNX Runtime fell back to the CPU because its CUDA provider did not load; it needs an NVIDIA driver, "
-                "CUDA 13 and cuDNN 9"
+                "CUDA and cuDNN 9; `enginesmith doctor` names what is missing"
             )
-        parts = (part for part in session.get_provider_graph_assignment_info() if part.ep_name != CUDA)
+        placed = getattr(session, "get_provider_graph_assignment_info", None)  # 1.23, the last on Python 3.10, has none
+        self._placed = placed is not None
+        parts = (part for part in (placed() if placed else ()) if part.ep_name != CUDA)
         self._on_cpu = collections.Counter(node.op_type for part in parts for node in part.get_nodes())
         if heavy := sorted(_HEAVY & self._on_cpu.keys()):
             raise EnginesmithError(f"ONNX Runtime fell back to the CPU for {', '.join(heavy)}; try a TensorRT target")
@@ -195,7 +201,7 @@ class CudaSession(Session):
         self._pool.close()
 
     def details(self) -> dict[str, Any]:
-        return super().details() | {"nodes_on_cpu": dict(self._on_cpu)}
+        return super().details() | {"nodes_on_cpu": dict(self._on_cpu) if self._placed else None}
 
     def device_times(self, inputs: Arrays) -> dict[str, float]:
         """With inputs and outputs bound on the card, the call holds no copies."""

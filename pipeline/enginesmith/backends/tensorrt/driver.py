@@ -13,6 +13,7 @@ from typing import Any, cast
 from filelock import FileLock
 
 from enginesmith import backends, cuda
+from enginesmith.backends.mismatches import usable_card
 from enginesmith.backends.tensorrt import cards
 from enginesmith.backends.tensorrt.refit import refitted_plan
 from enginesmith.core import storage
@@ -38,9 +39,7 @@ def probe(setup: Setup) -> Capability:
         trt = library(setup)
     except ImportError:
         return backends.named(setup.backend).missing()
-    version, card = trt.__version__, cuda.find_card(setup)
-    if int(version.split(".")[0]) < 10 and setup.backend == "tensorrt":
-        return Capability(version=version, reason=f"needs TensorRT 10 or 11, not {version}: pip install -U tensorrt")
+    version, card = trt.__version__, usable_card(setup)
     if not isinstance(card, str):
         if not (reason := cards.lacks(setup, "SM{}{}".format(*card.capability))):
             return Capability(version=version, build=True, run=True, hardware=card.kind)
@@ -225,7 +224,7 @@ def _add_profiles(builder: Any, network: Any, config: Any, signature: Signature,
 
 @contextlib.contextmanager
 def _on_card(setup: Setup) -> Iterator[cuda.Card | None]:
-    if isinstance(cuda.find_card(setup), str):
+    if isinstance(usable_card(setup), str):
         yield None
         return
     device = cuda.open_device(setup.device_index, setup.options.cuda_binding)

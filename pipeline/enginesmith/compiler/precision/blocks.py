@@ -40,7 +40,7 @@ class Blocks(Qdq):
         self.recipes: tuple[Recipe, ...] = tuple(Recipe(f"blocks of {size}{how}", block=size) for size in SIZES)
 
     def _quantise(self, recipe: Recipe, kept: Collection[str]) -> tuple[ir.Model, dict[str, str]]:
-        model, followers = self.model.clone(), {}
+        model, followers = self.model.clone(), dict[str, str]()
         for node in (node for node in products(model) if node.name not in kept):
             exact, g = _matrix(node), Builder(model, node)
             size = next(size for size in SIZES if size <= recipe.block and len(exact) % size == 0)

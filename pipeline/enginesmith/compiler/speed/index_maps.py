@@ -141,7 +141,8 @@ def _folded(node: ir.Node, columns: np.ndarray) -> list[np.ndarray]:
     blocks, maps = columns.reshape(len(columns), -1, *kernel, *counts), []
     for choice in itertools.product(*choices):
         taps, windows, hits = zip(*choice)
-        maps.append(np.where(functools.reduce(np.logical_and, hits), blocks[(..., *taps, *windows)], ZERO))
+        at = (..., *taps, *windows)
+        maps.append(np.where(functools.reduce(np.logical_and, hits), blocks[at], ZERO))
     return maps
 
 
