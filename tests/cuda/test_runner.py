@@ -47,13 +47,13 @@ class StandIn:
         monkeypatch.setitem(sys.modules, "pycuda", types.SimpleNamespace(driver=pycuda))
         monkeypatch.setattr(importlib.import_module("enginesmith.cuda.pycuda_device"), "driver", pycuda)
 
-    def open(self, text, opts=(2,), least=1, streams=1, index=0, plugin=None, **options):
+    def open(self, text, opts=(2,), least=1, streams=1, index=0, plugin=None, shape_tensors=(), **options):
         bf16 = "bfloat16" in text  # ONNX Runtime has no BF16 kernels, so the stand-in converts at its edges
         self.plan = stand_in_gpu.Plan(
             parse(text.replace("bfloat16", "float")), [{"n": (least, opt, 8)} for opt in opts] * streams
         )
         self.plan.kinds = dict.fromkeys(self.plan.kinds, "BF16") if bf16 else self.plan.kinds
-        self.plan.plugin = plugin
+        self.plan.plugin, self.plan.shape_tensors = plugin, set(shape_tensors)
         return PlanRunner(self.trt, self.plan, cuda.open_device(index, self.binding), streams=streams, **options)
 
 
@@ -218,6 +218,17 @@ def test_the_nearest_profile_is_selected(stand_in):
     assert [line for line in stand_in.gpus.log if "profile" in line] == ["profile 0", "profile 1", "profile 0"]
 
 
+def test_calls_that_raise_give_tensorrts_reason(stand_in):
+    with stand_in.open(NEGATE, opts=(1, 8)) as runner:
+        stand_in.plan.shapes_conflict = True
+        with pytest.raises(CudaError, match="could not work out the outputs' shapes: reshape would change the volume"):
+            runner({"x": rows(1)})
+        stand_in.plan.shapes_conflict, runner._engine._users[1] = False, "another"
+        with pytest.raises(CudaError, match="could not select a profile: another context has this profile"):
+            runner({"x": rows(8)})
+        np.testing.assert_array_equal(runner({"x": rows(1)})["y"], -rows(1))
+
+
 def test_plugins_load_before_the_plan(stand_in):
     library = ctypes.util.find_library("m")
     with pytest.raises(CudaError, match="cannot find a plugin"):
@@ -351,14 +362,8 @@ def test_clock_readings_reach_the_conditions(stand_in, monkeypatch):
     )
 
 
-def test_an_rtx_plan_on_a_card_that_it_does_not_cover_is_built_but_not_run(monkeypatch, tmp_path):
+def test_a_card_of_another_type_than_the_targets_is_named(monkeypatch):
     StandIn("cuda-bindings", monkeypatch)
-    onnx.save(parse(NEGATE), graph := tmp_path / "model.onnx")
-    signature = Signature(
-        inputs=[TensorSpec(name="x", dtype="float32", shape=["n", 3])], dims={"n": {"min": 1, "max": 8}}
-    )
-    built = tensorrt.build(graph, tmp_path, Target(backend="tensorrt-rtx", device="cuda:1"), signature)
-    assert "H100" in built.reason and (tmp_path / built.file).stat().st_size
     assert "A100" in tensorrt.probe(Target(backend="tensorrt-rtx", gpu="A100")).reason
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 import signal
 import sys
 import traceback
@@ -74,6 +75,20 @@ def deploy(
     result = deploy.deploy(settings, out, target or (), require or (), force, console.LiveProgress(is_verbose()))
     console.show_report(result.report, result.folder, out)
     raise typer.Exit(result.exit_status)
+
+
+@app.command()
+def refit(
+    folder: Annotated[Path, typer.Argument(metavar="DIR")],
+    checkpoint: Path,
+    out: Annotated[Path | None, typer.Option(help="The output folder (default: DIR itself).")] = None,
+    overrides: Overrides = None,
+    verbose: Verbose = False,
+) -> None:
+    """Put a checkpoint's weights into a folder's engines, with no export, and verify them anew."""
+    from enginesmith.cli import refit
+
+    raise typer.Exit(refit.run(folder, checkpoint, out, overrides or [], is_verbose()))
 
 
 @app.command()
@@ -195,11 +210,30 @@ def package(
 
     manifest = serving.package(folder, out, server.lower(), target, allow_stand_ins)
     print(f"wrote {manifest.target} to {out / manifest.name}")
+    if manifest.server_flags:
+        print(f"start the server with: {shlex.join(manifest.server_flags)}")
+    for note in manifest.notes:
+        print(f"warning: {note}")
 
 
 @app.command()
-def doctor(verbose: Verbose = False) -> None:
+def doctor(
+    self_test: Annotated[
+        bool, typer.Option("--self-test", help="Build, verify and time a small model on every path of this host.")
+    ] = False,
+    out: Annotated[
+        Path | None, typer.Option(help="The self-test's result (default: enginesmith-self-test.json).")
+    ] = None,
+    verbose: Verbose = False,
+) -> None:
     """Show what this host can build and run, and why not."""
+    if self_test:
+        from enginesmith.cli.self_test import run
+
+        raise typer.Exit(run(out, is_verbose()))
+    if out:
+        raise typer.BadParameter("only --self-test writes a file", param_hint="--out")
+
     from enginesmith.cli import doctor
 
     doctor.run()

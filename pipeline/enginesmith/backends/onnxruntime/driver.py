@@ -6,19 +6,25 @@ import collections
 import json
 import tempfile
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from enginesmith import backends, cuda
+from enginesmith import backends
+from enginesmith.backends.mismatches import usable_card
 from enginesmith.backends.onnxruntime import ONNXRUNTIME
-from enginesmith.core import host
+from enginesmith.backends.stack import install_command
+from enginesmith.core import host, nvidia
 from enginesmith.core.errors import EnginesmithError
 from enginesmith.core.records import Capability
 from enginesmith.core.samples import Arrays
 from enginesmith.core.storage import graph_files
 from enginesmith.core.targets import Setup
+from enginesmith.cuda import dlpack, open_device
+from enginesmith.cuda.device import ALIGNMENT
+from enginesmith.cuda.tensors import Check, GpuTensor, Pool
 
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 _LEVELS = {"disable": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
@@ -32,11 +38,11 @@ def probe(setup: Setup) -> Capability:
     wheels, version = ONNXRUNTIME.installed(), ONNXRUNTIME.version()
     if setup.device_kind == "cpu":
         return Capability(version=version, build=True, run=True)
-    card = cuda.find_card(setup)
+    card = usable_card(setup)
     if isinstance(card, str):
         return Capability(version=version, reason=card)
     if list(wheels) != ["onnxruntime-gpu"]:
-        fix = "pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu"
+        fix = install_command("onnxruntime-gpu")
         return Capability(version=version, reason=f"needs onnxruntime-gpu with no onnxruntime wheel beside it: {fix}")
     return Capability(version=version, build=True, run=True, hardware=card.kind)
 
@@ -56,6 +62,8 @@ def open_artifact(artifact: Path, setup: Setup, throughput: bool = False, profil
         runner = Session(ort.InferenceSession(artifact, options, providers=[CPU]))
         runner.concurrency = (setup.options.threads or host.cores()) if throughput else 1
         return runner
+    if host.has_driver() and (built_for := getattr(ort, "cuda_version", "")):
+        nvidia.load_libraries(int(built_for.partition(".")[0]))
     ort.preload_dlls()
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     provider = (CUDA, {"device_id": setup.device_index, "use_tf32": int(setup.options.tf32)})
@@ -98,12 +106,16 @@ def _options() -> Any:
     return options
 
 
+def _dtype(declared: str) -> str:
+    kind = declared.removeprefix("tensor(")[:-1]
+    return _DTYPES.get(kind, kind)
+
+
 class Session(backends.Runner):
     def __init__(self, session: Any) -> None:
         self.session = session
         self.session.disable_fallback()
-        kinds = {port.name: port.type.removeprefix("tensor(")[:-1] for port in session.get_inputs()}
-        self.input_types = {name: _DTYPES.get(kind, kind) for name, kind in kinds.items()}
+        self.input_types = {port.name: _dtype(port.type) for port in session.get_inputs()}
         self.output_names = [port.name for port in session.get_outputs()]
 
     def __call__(self, inputs: Arrays) -> Arrays:
@@ -120,7 +132,12 @@ class Session(backends.Runner):
         return {name: (self.input_types[name], shape) for name, shape in shapes.items()}
 
     def details(self) -> dict[str, Any]:
-        return {"provider": self.session.get_providers()[0]}
+        shapes = {
+            port.name: [size if isinstance(size, int) else -1 for size in port.shape]
+            for port in self.session.get_outputs()
+            if port.shape  # which is empty for an unknown rank too
+        }
+        return {"provider": self.session.get_providers()[0], "types": self.input_types, "output_shapes": shapes}
 
 
 class CudaSession(Session):
@@ -134,15 +151,57 @@ class CudaSession(Session):
         if session.get_providers()[0] != CUDA:
             raise EnginesmithError(
                 "ONNX Runtime fell back to the CPU because its CUDA provider did not load; it needs an NVIDIA driver, "
-                "CUDA 13 and cuDNN 9"
+                "CUDA and cuDNN 9; `enginesmith doctor` names what is missing"
             )
-        parts = (part for part in session.get_provider_graph_assignment_info() if part.ep_name != CUDA)
+        placed = getattr(session, "get_provider_graph_assignment_info", None)  # 1.23, the last on Python 3.10, has none
+        self._placed = placed is not None
+        parts = (part for part in (placed() if placed else ()) if part.ep_name != CUDA)
         self._on_cpu = collections.Counter(node.op_type for part in parts for node in part.get_nodes())
         if heavy := sorted(_HEAVY & self._on_cpu.keys()):
             raise EnginesmithError(f"ONNX Runtime fell back to the CPU for {', '.join(heavy)}; try a TensorRT target")
+        self._pool = Pool(open_device(index))
+
+    def call_on_gpu(self, inputs: Mapping[str, Any], check: Check) -> dict[str, GpuTensor]:
+        """ONNX Runtime does not tell its streams, so the host waits for the inputs, and again for the results."""
+        pool, binding = self._pool, self.session.io_binding()
+        with pool.stream() as stream:
+            inputs = {
+                name: dlpack.borrow(name, given, self._index, stream) if dlpack.on_gpu(given) else given
+                for name, given in inputs.items()
+            }
+            check(inputs)
+            held = {name: self._aligned(inputs[name], dtype, stream) for name, dtype in self.input_types.items()}
+        for name, one in held.items():
+            if isinstance(one, np.ndarray):
+                binding.bind_cpu_input(name, one)
+            else:
+                binding.bind_input(name, "cuda", self._index, np.dtype(one.dtype), list(one.shape), one.pointer)
+        for name in self.output_names:
+            binding.bind_output(name, "cuda", self._index)
+        binding.synchronize_inputs()
+        self.session.run_with_iobinding(binding)
+        binding.synchronize_outputs()
+        # Its own memory would go to the next call while a stream of the caller's may still be reading it.
+        outputs = dict(zip(self.output_names, binding.get_outputs()))
+        with pool.stream() as stream:
+            return {
+                name: pool.copy_of(one.data_ptr(), tuple(one.shape()), _dtype(one.data_type()), stream)
+                for name, one in outputs.items()
+            }
+
+    def _aligned(self, given: Any, dtype: str, stream: int) -> dlpack.Borrowed | np.ndarray:
+        if not isinstance(given, dlpack.Borrowed):
+            return np.asarray(given, dtype, order="C")
+        given.require(dtype)
+        if given.pointer and not given.pointer % ALIGNMENT:
+            return given
+        return dlpack.read(given.name, self._pool.copy_of(given.pointer, given.shape, dtype, stream).__dlpack__())
+
+    def close(self) -> None:
+        self._pool.close()
 
     def details(self) -> dict[str, Any]:
-        return super().details() | {"nodes_on_cpu": dict(self._on_cpu)}
+        return super().details() | {"nodes_on_cpu": dict(self._on_cpu) if self._placed else None}
 
     def device_times(self, inputs: Arrays) -> dict[str, float]:
         """With inputs and outputs bound on the card, the call holds no copies."""

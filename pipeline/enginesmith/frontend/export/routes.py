@@ -36,7 +36,12 @@ from enginesmith.frontend.sources.subject import Subject
 MOST_PADDED = 32
 _TO_PYTHON = re.compile("Converting a tensor|Using len|Iterating over")
 _onnx_functions = functools.cache(_registration.onnxscript_apis.get_torchlib_ops)
-_onnx_signature = functools.cache(_schemas.op_signature_from_function)
+_SIGNATURE = (  # a method in older releases of torch
+    (_schemas, "op_signature_from_function")
+    if hasattr(_schemas, "op_signature_from_function")
+    else (_schemas.OpSignature, "from_function")
+)
+_onnx_signature = functools.cache(getattr(*_SIGNATURE))
 
 
 @dataclass
@@ -70,7 +75,7 @@ def _without_repeats() -> Iterator[None]:
     """Torch parses the source of all its ONNX functions for each capture, and lists its operators thirty times."""
     with (
         mock.patch.object(_registration.onnxscript_apis, "get_torchlib_ops", _onnx_functions),
-        mock.patch.object(_schemas, "op_signature_from_function", _onnx_signature),
+        mock.patch.object(*_SIGNATURE, _onnx_signature),
         mock.patch.object(utils, "_materialize_cpp_cia_ops", functools.cache(utils._materialize_cpp_cia_ops)),
     ):
         yield
@@ -96,7 +101,8 @@ def dynamo(subject: Subject, seen: Observed, point: Point, route: str, opset: in
         {axis: hints[size] for axis, size in enumerate(spec.shape) if size in hints} for spec in signature.inputs
     )
     example = subject.tensors(generate(signature, point, np.random.default_rng(0)))
-    with torch.no_grad(), torch.fx.experimental._config.patch(backed_size_oblivious=True), _without_repeats():
+    oblivious = torch.fx.experimental._config.patch(backed_size_oblivious=True)
+    with torch.no_grad(), oblivious, _without_repeats(), guards.without_input_checks():
         with guards.user_lines():
             traced = Traced(subject, session, route == "padded")
             program = torch.export.export(traced, example, dynamic_shapes=(shapes,), strict=False)
@@ -113,7 +119,9 @@ def dynamo(subject: Subject, seen: Observed, point: Point, route: str, opset: in
     return model, Doubts(session.notes, session.guards.suspects() + rounded)
 
 
-def legacy(subject: Subject, seen: Observed, point: Point, route: str, opset: int) -> tuple[ir.Model, Doubts]:
+def legacy(
+    subject: Subject, seen: Observed, point: Point, route: str, opset: int, folds: bool = True
+) -> tuple[ir.Model, Doubts]:
     """TorchScript's tracer turns every Python value into a constant, and only warns."""
     if escapes := [escape for escape in seen.escapes if not _is_assertion(escape.line)]:
         raise EnginesmithError(f"{escapes[0].line}: tracing would keep the example's value here")
@@ -129,8 +137,11 @@ def legacy(subject: Subject, seen: Observed, point: Point, route: str, opset: in
         if isinstance(subject.model, torch.jit.ScriptModule):
             traced = torch.jit.trace(traced, example, check_trace=False, strict=False)
         options = {"input_names": list(axes), "dynamic_axes": axes, "opset_version": min(opset, 20), "verbose": True}
+        options |= {} if folds else {"do_constant_folding": False, "keep_initializers_as_inputs": True}  # nor merges
         torch.onnx.export(traced, example, str(folder / "traced.onnx"), dynamo=False, **options)
     model = ir.load(folder / "traced.onnx")
+    for weight in [value for value in model.graph.inputs if value.is_initializer()]:
+        model.graph.inputs.remove(weight)
     baked = (w for w in caught if w.category is torch.jit.TracerWarning and _TO_PYTHON.match(str(w.message)))
     places = (f"{w.filename}:{w.lineno}" for w in baked if usercode.is_user_file(w.filename))
     lines = [line for line in places if not _is_assertion(line) and line not in seen.constants]
