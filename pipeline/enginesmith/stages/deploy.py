@@ -23,7 +23,7 @@ from enginesmith.jobs.run import Progress, Run, started
 from enginesmith.jobs.workers import Pool
 from enginesmith.measure.bundle import GENERATED, Bundle
 from enginesmith.runtime import ranking
-from enginesmith.stages import engines, graphs, model, output, reduction
+from enginesmith.stages import engines, forms, graphs, model, output, reduction
 from enginesmith.stages.data import Data, bundled
 from enginesmith.stages.earlier import Earlier
 from enginesmith.stages.results import Results, record
@@ -116,8 +116,8 @@ def _build(
     report.warnings += [*filter(None, [run.cache.warning]), *known.warnings]
     _check_against(config, known)
     done.files |= exported.files.paths("bundle/")
-    forms = {repr(form) for target in targets if (form := backends.form(target)).graph != "float"}
-    run.scheduler.shares = len(forms) or 1  # each has a search of its own, and a single one wants every core
+    reduced = {repr(form) for target in targets if (form := backends.form(target)).graph != "float"}
+    run.scheduler.shares = len(reduced) or 1  # each has a search of its own, and a single one wants every core
     gathered: Future[Prepared] = Future()
 
     def gather() -> None:
@@ -135,11 +135,18 @@ def _build(
         with results.failing_alone():
             results.stand_ins, exported_graph = known.stand_ins, exported.files.under(GRAPH, f"{GRAPH}.data")
             settings = data.generated(target), config.rewrites, config.speed_passes
-            results.graph = graphs.Lowering(run, target, exported_graph, *settings).finish(results)
+            lowering = graphs.Lowering(run, target, exported_graph, *settings)
+            results.graph = lowering.finish(results)
             if PRECISIONS[target.precision].calibrated:
                 results.stand_ins = known.stand_ins + gathered.result().stand_ins
             gathered.result()
-            _reduce_and_make(run, places[target.name], target, done.bundles[target.name], results, known.quantiser)
+            place, bundle = places[target.name], done.bundles[target.name]
+
+            def make(one: Target, its: Results) -> None:
+                _reduce_and_make(run, place, one, bundle, its, known.quantiser)
+
+            forms.race_on_device(lowering, place, bundle, results, make)
+            make(target, results)
 
     run.together([gather, *(functools.partial(build, target, found[target.name]) for target in targets)])
     prepared = gathered.result()

@@ -19,7 +19,7 @@ def matching(model: ir.Model, patterns: Sequence[str]) -> set[str]:
     for pattern in patterns:
         found = {node.name for node in model.graph if _matches(node, pattern)}
         if not found:
-            known = {name for node in model.graph for name in (node.op_type, nodes.module_of(node)) if name}
+            known = {name for node in model.graph for name in (node.op_type, *nodes.modules_of(node))}
             raise EnginesmithError(
                 f"keep_fp32: '{pattern}' matches no module and no operator; {suggest(pattern, sorted(known))}"
             )
@@ -28,9 +28,10 @@ def matching(model: ir.Model, patterns: Sequence[str]) -> set[str]:
 
 
 def _matches(node: ir.Node, pattern: str) -> bool:
-    module = nodes.module_of(node) or ""
-    by_module = module and any(fnmatch.fnmatchcase(module, form) for form in (pattern, f"{pattern}.*"))
-    return bool(by_module) or pattern.lower() == node.op_type.lower() or pattern == node.name
+    by_module = any(
+        fnmatch.fnmatchcase(one, form) for one in nodes.modules_of(node) for form in (pattern, f"{pattern}.*")
+    )
+    return by_module or pattern.lower() == node.op_type.lower() or pattern == node.name
 
 
 def labels(model: ir.Model, names: Iterable[str], among: Collection[str]) -> list[str]:
