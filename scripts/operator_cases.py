@@ -203,6 +203,7 @@ def probes() -> Iterator[Case]:
         for op in ("Conv", "ConvTranspose"):
             yield probe(op, image, kernel, real(4))
             yield probe(op, image, kernel, live=2)
+            yield probe(op, image, kernel, strides=[2] * rank, dilations=[2] * rank)
         for op in ("MaxPool", "AveragePool"):
             yield probe(op, image, kernel_shape=[2] * rank)
             yield probe(op, image, kernel_shape=[3] * rank, strides=[2] * rank, ceil_mode=1)

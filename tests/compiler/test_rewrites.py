@@ -17,6 +17,8 @@ from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 from torch.nn import functional as F
 
+from tests.conftest import CPU_AND_RTX
+
 seeded = settings(max_examples=20, derandomize=True, deadline=None, database=None)
 RULES = {rule.name: rule for rule in driver.built_in()}
 small, flag = st.integers(1, 3), st.booleans()
@@ -407,3 +409,17 @@ def test_einsum_in_upper_case(equation):
 def test_a_rewrite_says_why_it_declines():
     with pytest.raises(Decline, match="up to 32"):
         rewritten("determinant_by_elimination", "Det", {"x": normal(1, 40, 40)})
+
+
+def test_a_strided_and_dilated_transposed_convolution_builds_everywhere(project):
+    project.model("""
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.up = nn.ConvTranspose2d(2, 3, 3, stride=(2, 1), dilation=(1, 2), padding=1, output_padding=(1, 0))
+            def forward(self, x):
+                return self.up(x)
+    """)
+    report = project.deploy(CPU_AND_RTX, inputs={"x": {"shape": ["batch", 2, 4, 5]}})
+    project.assert_faithful(report)
+    assert [(one.backend, one.rewrite) for one in report.findings] == [("tensorrt-rtx", "spread_the_kernel")]

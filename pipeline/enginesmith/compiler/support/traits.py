@@ -68,6 +68,8 @@ def _of_attributes(node: ir.Node, schema: Any) -> Iterator[str]:
             yield "upper-case equation"
         elif name == "dilations" and node.op_type in _POOLS and max(value) > 1:
             yield "dilated"
+        elif name == "dilations" and node.op_type == "ConvTranspose" and max(value) > 1:
+            yield from ["strided and dilated"] if max(nodes.attribute(node, "strides", [1])) > 1 else []
         elif name == "axes" and node.op_type == "Resize":
             yield "with axes"
         elif name == "pads" and node.op_type == "DeformConv" and value[: len(value) // 2] != value[len(value) // 2 :]:
