@@ -198,7 +198,7 @@ class Preprocess(Section):
 
 class Data(Section):
     calibration: DataSet | None = None
-    """Samples that set INT8 and FP16 ranges. INT8 needs them."""
+    """Samples that lower precisions are fitted to. INT8 and FP8 need them."""
     evaluation: DataSet | None = None
     """Samples that judge the finished engines."""
     preprocess: Preprocess | None = None
@@ -213,7 +213,7 @@ class Accuracy(Section):
     max_error: PositiveFloat | dict[str, PositiveFloat] | None = None
     """Replaces the limit on error, for all outputs or by name."""
     search_seconds: Annotated[float, Field(ge=0)] = 600
-    """How long the search for an accurate FP16 or INT8 graph may go on."""
+    """How long the search for an accurate graph in a lower precision may go on."""
 
 
 class Benchmark(Section):

@@ -72,7 +72,9 @@ class Data:
             total.stand_ins, total.warnings = total.stand_ins + one.stand_ins, total.warnings + one.warnings
         calibration, evaluation = config.data.calibration, config.data.evaluation
         if total.stand_ins:
-            total.warnings.append(f"{_lack(calibration, 'calibration')}, so INT8 is calibrated on random numbers")
+            names = sorted({one.precision.upper() for one in config.targets if PRECISIONS[one.precision].calibrated})
+            lack = _lack(calibration, "calibration")
+            total.warnings += [f"{lack}, so {name} is calibrated on random numbers" for name in names]
         given = [key for key in ("max_drop", "metric") if key in config.accuracy.model_fields_set]
         if evaluation and evaluation.absent:
             total.warnings.append(f"{_lack(evaluation, 'evaluation')}, so no task accuracy is measured")
