@@ -160,7 +160,7 @@ def test_resize(mode, height, width, antialias, aligned):
 
 
 @seeded
-@given(st.lists(st.integers(0, 4), min_size=4, max_size=4))
+@given(st.one_of(*(st.lists(st.integers(low, 4 + low), min_size=4, max_size=4) for low in (0, -1))))
 def test_wrap_padding(pads):
     x, (left, right, top, bottom) = normal(2, 2, 4, 5), pads
     got = rewritten(

@@ -24,5 +24,8 @@ def pad_by_gathering(g: Builder, node: ir.Node) -> Any:
         if not (isinstance(before, int) and before == after == 0):
             size = g.size(node.inputs[0], axis)
             at = g.arange(size + before + after) - before
-            x = g.Gather(x, g.Mod(at, size) if mode == "wrap" else g.clamp(at, 0, size - 1), axis=axis)
+            # A negative pad crops first, and only what is left wraps round.
+            first, cut = (max(-pad, 0) if isinstance(pad, int) else g.Max(0 - pad, 0) for pad in (before, after))
+            at = g.Mod(at - first, size - first - cut) + first if mode == "wrap" else g.clamp(at, 0, size - 1)
+            x = g.Gather(x, at, axis=axis)
     return x
