@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
-from enginesmith.core.precisions import PRECISIONS
+from enginesmith.core.precisions import FP32, PRECISIONS
 from enginesmith.core.records import Report, TargetReport, Timing
 
 _NO_GAIN = "gives no speed here"
@@ -44,7 +44,7 @@ def speed_up(report: Report, target: TargetReport) -> float | None:
     return None
 
 
-def _is(target: TargetReport, quality: str) -> int:
+def _is(target: TargetReport, quality: str) -> bool:
     return getattr(PRECISIONS.get(target.precision), quality, False)  # a later release may have other precisions
 
 
@@ -53,7 +53,7 @@ def conclude(report: Report) -> None:
     if failed and not report.reason:
         report.reason = f"{failed[0].name}: {failed[0].reason}"
     report.status = "failed" if report.reason else "passed"
-    report.format = max([1, *(_is(target, "format") for target in report.targets)])
+    report.format = max((PRECISIONS.get(target.precision, FP32).format for target in report.targets), default=1)
     report.stand_ins = list(dict.fromkeys(kind for target in report.targets for kind in target.stand_ins))
     ranked = by_latency(report.targets)
     report.recommended = ranked[0].name if ranked else None

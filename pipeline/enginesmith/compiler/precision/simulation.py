@@ -21,7 +21,7 @@ FLOAT = ir.DataType.FLOAT
 _STORED = {one.numpy() for one in (ir.DataType.INT8, ir.DataType.INT4, ir.DataType.FLOAT8E4M3FN)}
 
 
-def with_rounding(model: ir.Model, narrow: ir.DataType = ir.DataType.FLOAT16) -> bool:
+def with_rounding(model: ir.Model, narrow: ir.DataType) -> bool:
     """Turn each tensor of the narrow type into an FP32 one that is rounded to it. False if there is none."""
     graph = model.graph
     ports = (value for node in graph if nodes.subgraphs(node) for value in (*node.inputs, *node.outputs))
@@ -81,7 +81,7 @@ def open_model(model: ir.Model) -> Runner:
     """The model is changed, so pass a copy of one that is still needed."""
     _dequantise_weights(model)
     tidying.infer_types(model)
-    rounds = with_rounding(model) | with_rounding(model, ir.DataType.BFLOAT16)
+    rounds = with_rounding(model, ir.DataType.FLOAT16) | with_rounding(model, ir.DataType.BFLOAT16)
     with files.temporary(model) as path:
         return onnxruntime.open_graph(path, optimise=not rounds)
 

@@ -54,6 +54,10 @@ def nearest(values: np.ndarray, top: int, floating: bool = False) -> np.ndarray:
     return np.asarray(np.clip(np.round(values), -top, top))
 
 
+def _nearest_int4(values: np.ndarray) -> np.ndarray:
+    return np.asarray(np.clip(np.round(values), -8, 7))
+
+
 def in_blocks(weights: np.ndarray, size: int, rows: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
     """Levels from -8 to 7, and for each block the positive FP16 scale that leaves the least error in the result."""
     blocks = weights.reshape(-1, size, weights.shape[1])
@@ -61,14 +65,14 @@ def in_blocks(weights: np.ndarray, size: int, rows: np.ndarray | None) -> tuple[
     heed = (heed + _DAMPING * heed.mean() + 1e-30).reshape(-1, 1, size)
     whole = np.maximum(blocks.max(1, keepdims=True) / 7, blocks.min(1, keepdims=True) / -8)
     options = [np.clip(whole * share, 2.0**-24, 6e4).astype(np.float16).astype(np.float32) for share in _CLIPPINGS]
-    errors = [heed @ np.square(np.clip(np.round(blocks / one), -8, 7) * one - blocks) for one in options]
+    errors = [heed @ np.square(_nearest_int4(blocks / one) * one - blocks) for one in options]
     scales = np.choose(np.argmin(errors, 0), options)[:, 0]
 
     def rounded(values: np.ndarray, channel: int) -> np.ndarray:
-        return np.asarray(np.clip(np.round(values / scales[channel // size]), -8, 7) * scales[channel // size])
+        return np.asarray(_nearest_int4(values / scales[channel // size]) * scales[channel // size])
 
     fitted = weights if rows is None else _compensated(weights, rows, rounded)
-    return np.clip(np.round(fitted / scales.repeat(size, 0)), -8, 7).astype(np.int8), scales
+    return _nearest_int4(fitted / scales.repeat(size, 0)).astype(np.int8), scales
 
 
 def compensated(weights: np.ndarray, rows: np.ndarray, top: int, floating: bool = False) -> np.ndarray:
