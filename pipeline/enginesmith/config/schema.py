@@ -20,6 +20,8 @@ from pydantic import (
 from typing_extensions import Self
 
 from enginesmith import backends
+from enginesmith.config.steps import After, word_or_code
+from enginesmith.config.steps import Preprocess as Preprocess
 from enginesmith.config.targets import Target
 from enginesmith.core.errors import suggest
 from enginesmith.core.fields import (
@@ -43,12 +45,9 @@ from enginesmith.core.targets import Dim
 HUBS = ("timm", "torchvision", "hf")
 FILE_KINDS = {".onnx": "onnx", ".pt2": "pt2"} | dict.fromkeys((".pt", ".pth", ".ts", ".jit", ".torchscript"), "script")
 MAX_SAMPLE_BYTES = 2**31
+METRICS = ("top1", "map", "map50", "miou")
 
-Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
-Channels = Literal["rgb", "bgr", "grey", "gray"]
-Layout = Literal["nchw", "nhwc"]
 Route = Literal["plain", "repaired", "legacy", "padded"]
-Size = Annotated[list[PositiveInt], OrOne, Field(min_length=1, max_length=2)]
 
 
 def source_kind(source: str) -> str:
@@ -130,6 +129,26 @@ class Input(Section):
         return self
 
 
+class Wrap(Section):
+    before: Annotated[str, word_or_code("image")] | None = None
+    """image: the engine takes uint8 frames and applies `data.preprocess`. Or a file.py:function on torch tensors."""
+    inputs: dict[str, Input] = {}
+    """What a `before` function takes (default: as `inputs`, or `image` if `dims` has an unused height and width)."""
+    after: After | Code | None = None
+    """One of the steps below, or a file.py:function on the model's result."""
+
+    @field_validator("after", mode="wrap")
+    @classmethod
+    def _step_or_code(cls, given: Any, handler: Any, info: ValidationInfo) -> Any:
+        if isinstance(given, str) and ":" in given:
+            return code_reference(given, info)
+        return After.model_validate({given: True} if isinstance(given, str) else given, context=info.context)
+
+    @property
+    def step(self) -> After | None:
+        return self.after if isinstance(self.after, After) else None
+
+
 class Export(Section):
     opset: Annotated[int, Field(ge=17, le=24)] = 20
     """The ONNX opset, 17 to 24."""
@@ -149,7 +168,7 @@ class DataSet(Section):
     factory: Code | None = None
     """A function that yields dictionaries of inputs, or (inputs, labels) pairs."""
     labels: Location | None = None
-    """A CSV file of file,label rows (default: class folders, or a `labels` array)."""
+    """CSV rows of file,label, COCO JSON, or a folder of YOLO text files or of masks (default: class folders)."""
     limit: PositiveInt | None = None
     """Use at most this many samples."""
 
@@ -168,34 +187,6 @@ class DataSet(Section):
         return [key for key, path in self.paths.items() if not path.exists()]
 
 
-class Preprocess(Section):
-    resize: Size | None = None
-    """The short side, or [height, width] (default: the crop's size, or else the input's)."""
-    crop: Size | None = None
-    """A centre crop: one side, or [height, width]."""
-    interpolation: Annotated[Interpolation, one_of(Interpolation)] = "bilinear"
-    """nearest, bilinear, bicubic or lanczos."""
-    channels: Annotated[Channels, one_of(Channels)] = "rgb"
-    """rgb, bgr or grey."""
-    layout: Annotated[Layout, one_of(Layout)] = "nchw"
-    """nchw or nhwc."""
-    scale: PositiveFloat = 1 / 255
-    """What pixels are multiplied by first. Integer inputs get the raw pixels."""
-    mean: Annotated[list[float], OrOne] = [0.0]
-    """Subtracted from each channel."""
-    std: Annotated[list[PositiveFloat], OrOne] = [1.0]
-    """Each channel is then divided by this."""
-    factory: Code | None = None
-    """In place of the keys above: a function from a PIL image or a text to one sample's array or arrays."""
-
-    @model_validator(mode="after")
-    def _channel_counts(self) -> Self:
-        for key in ("mean", "std"):
-            if len(getattr(self, key)) not in (1, 3 if self.channels in ("rgb", "bgr") else 1):
-                raise misfit(f"give one number, or one for each {self.channels} channel", key)
-        return self
-
-
 class Data(Section):
     calibration: DataSet | None = None
     """Samples that lower precisions are fitted to. INT8 and FP8 need them."""
@@ -203,13 +194,15 @@ class Data(Section):
     """Samples that judge the finished engines."""
     preprocess: Preprocess | None = None
     """How photographs and texts become inputs (default: the hub model's own way)."""
+    classes: list[Text] | Existing | None = None
+    """The names of the model's classes, as a list or a file with one on each line (default: the hub model's)."""
 
 
 class Accuracy(Section):
     max_drop: Annotated[float, Field(ge=0)] = 0.01
     """How far the task metric may fall, absolute."""
-    metric: Code | None = None
-    """A function (outputs, labels) that scores one batch, higher being better (default: top-1)."""
+    metric: Annotated[str, word_or_code(*METRICS)] | None = None
+    """top1, map, map50, miou, or a function (outputs, labels) that scores one batch (default: by `wrap.after`)."""
     max_error: PositiveFloat | dict[str, PositiveFloat] | None = None
     """Replaces the limit on error, for all outputs or by name."""
     search_seconds: Annotated[float, Field(ge=0)] = 600
@@ -245,6 +238,8 @@ class Blueprint(Section):
     """Selects and renames outputs (default: all)."""
     dims: dict[str, Dim] = {}
     """The range of each named size."""
+    wrap: Wrap = Field(default_factory=Wrap)
+    """Steps before and after the model, inside the engine."""
     stand_ins: bool = False
     """Go on with random weights or synthetic data where the real ones can't be had."""
 
@@ -307,7 +302,7 @@ class Config(Blueprint):
                 raise misfit("its largest sample is over the limit of 2 GiB; lower `dims`", "inputs", name, "shape")
         used = {size for spec in self.inputs.values() for size in spec.shape if isinstance(size, str)}
         for name in self.dims if self.inputs else ():
-            if name not in used:
+            if name not in used and not self.wrap.before:
                 raise misfit("no input's shape has this size; use it in one, or remove it", "dims", name)
 
     def _check_targets(self) -> None:

@@ -52,13 +52,27 @@ class TensorSpec(Record):
         return tuple(point[size] if isinstance(size, str) else size for size in self.shape)
 
 
+class Steps(Record):
+    """What an engine does around its model, as far as its callers and its judges need to know."""
+
+    frames: bool = False
+    """It takes `image`: uint8 RGB frames."""
+    after: str | None = None
+    """detections, top_k, segments or embedding."""
+    classes: int | None = None
+    """How many the model tells apart."""
+    min_score: float | None = None
+    iou: float | None = None
+
+
 class Signature(Record):
     inputs: list[TensorSpec] = []
     outputs: list[TensorSpec] = []
     dims: dict[str, Dim] = {}
+    steps: Steps = Steps()
 
     def narrowed(self, dims: Mapping[str, Dim]) -> Signature:
-        return Signature(inputs=self.inputs, outputs=self.outputs, dims={**self.dims, **dims})
+        return self.model_copy(update={"dims": {**self.dims, **dims}})
 
     @property
     def batch(self) -> str | None:
@@ -122,6 +136,8 @@ class Exported(Record):
     parts: dict[str, list[Part]] = {}
     quantiser: str | None = None
     """The first node that quantises, in a model that came quantised."""
+    classes: list[str] = []
+    """Their names, where the model's source knows them."""
     stand_ins: list[str] = []
     warnings: list[str] = []
     weights_hash: str = ""
@@ -362,6 +378,9 @@ class Report(Stored):
     inputs: list[TensorSpec] = []
     outputs: list[TensorSpec] = []
     dims: dict[str, Dim] = {}
+    steps: Steps = Steps()
+    classes: list[str] = []
+    """The name of each label, where known."""
     route: str | None = None
     repairs: list[Repair] = []
     findings: list[Finding] = []
@@ -381,4 +400,4 @@ class Report(Stored):
 
     @property
     def signature(self) -> Signature:
-        return Signature(inputs=self.inputs, outputs=self.outputs, dims=self.dims)
+        return Signature(inputs=self.inputs, outputs=self.outputs, dims=self.dims, steps=self.steps)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from enginesmith.config.schema import Blueprint, Input
+from enginesmith.config.schema import Blueprint, Input, Preprocess
 from enginesmith.core.errors import ConfigError, EnginesmithError, brief, suggest
 from enginesmith.core.records import Signature, TensorSpec
 from enginesmith.core.samples import Arrays
@@ -35,6 +35,8 @@ class Preprocessor:
     takes: str
     convert: Callable[[list[Any], Signature], Arrays]
     description: dict[str, Any]
+    recipe: Preprocess | None = None
+    """The same in the config's keys, where they can say it. `wrap.before: image` needs that."""
 
 
 @dataclass
@@ -45,6 +47,8 @@ class Source:
     dims: dict[str, Dim] = field(default_factory=dict)
     call_args: dict[str, Any] = field(default_factory=dict)
     preprocessor: Preprocessor | None = None
+    classes: list[str] = field(default_factory=list)
+    """The name of each class, by its number."""
     random_weights: bool = False
     stand_in: str | None = None
     """Why the real weights could not be had."""
