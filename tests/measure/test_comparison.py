@@ -20,7 +20,7 @@ def signature(*shape, names=("y",)):
 
 
 def sample(kind, length=1, labels=None, **outputs):
-    return Sample({"x": np.zeros((len(outputs["y"]), length))}, outputs, labels, kind)
+    return Sample({"x": np.indices((len(outputs["y"]), length))[0]}, outputs, labels, kind)
 
 
 def failure(make, spoil, precision, fixed=True, called=None, dtype=np.float32):
@@ -250,3 +250,29 @@ def test_the_long_samples_do_not_dilute_a_short_one():
         want = np.ones((rows, length))
         comparison.add({"y": want + error}, sample("held_out", length, y=want))
     assert "length=5" in comparison.verdict().failure
+
+
+@pytest.mark.parametrize(("copies", "off", "passes"), [(True, 0.1, True), (False, 0.1, False), (True, 2, False)])
+def test_copies_of_one_resized_sample_count_once(copies, off, passes):
+    dims = {"batch": {"min": 1, "max": 8}, "length": {"min": 1, "max": 4}}
+    signature = Signature(inputs=[{"name": "x", "dtype": "int64", "shape": ["batch", "length"]}], dims=dims)
+    comparison, tokens = Comparison(Limits(INT8), signature), np.arange(32).reshape(8, 4)
+    usual, faint = np.tile([3.0, -3.0], (8, 1)), np.tile([0.1, -0.1], (8, 1))
+    comparison.add({"y": usual}, Sample({"x": tokens}, {"y": usual}, kind="held_out"))
+    comparison.add({"y": faint + off}, Sample({"x": tokens[:, :1] * (not copies)}, {"y": faint}, kind="resized"))
+    assert (comparison.verdict().failure is None) == passes
+
+
+@pytest.mark.parametrize(
+    ("hit", "off", "passes"),
+    [(lambda x: x == 2, 0.5, True), (lambda x: np.arange(8) == 2, 0.5, False), (lambda x: x < 2, 0.5, False)]
+    + [(lambda x: x == 2, 1.2, False)],
+    ids=["one hard sample", "one row of the batch", "two samples", "one sample with nothing right"],
+)
+def test_one_hard_sample_is_no_fault_of_its_size(hit, off, passes):
+    def run(inputs):
+        return {"y": np.ones((8, 2)) + (off * hit(inputs["x"][:, 0]) * (inputs["x"].shape[1] == 5))[:, None]}
+
+    samples = [sample("evaluation", length, y=np.ones((8, 2))) for length in (*[9] * 20, 5)]
+    failure = Comparison(Limits(INT8), signature(2)).run(run, samples).verdict().failure
+    assert failure is None if passes else "length=5" in failure

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import math
 import statistics
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -83,6 +84,8 @@ class _Call(NamedTuple):
     rows: int
     kind: str
     point: Point
+    outlier: float = 0.0
+    """The part of the difference that one hard sample makes wherever it stands in the batch."""
 
 
 class _Finding(NamedTuple):
@@ -103,6 +106,7 @@ class Comparison:
         self._calls: dict[tuple[str, str], list[_Call]] = collections.defaultdict(list)
         self._integers: set[str] = set()
         self._read: set[tuple[str, str]] = set()  # the parts that the task metric depends on
+        self._made: dict[str, set[int]] = collections.defaultdict(set)  # by size, the rows made from data
         self._broken: list[Miss] = []
         self._recounted: dict[str, Miss] = {}
         self._parity = Parity(measure=self._precision.measure)
@@ -115,14 +119,16 @@ class Comparison:
                 point = point_of(self._signature, sample.inputs)
                 self._broken.append(Miss(point, f"it fails {_where(point, sample.kind)}: {brief(error, 300)}"))
             else:
-                self.add(got, sample)
+                self.add(got, sample, run)
         return self
 
-    def add(self, got: Arrays, sample: Sample) -> None:
+    def add(self, got: Arrays, sample: Sample, run: Run | None = None) -> None:
+        """With `run`, a batch that misses by one sample is tried again in another order."""
         point = point_of(self._signature, sample.inputs)
         got, rows = untied(got, sample.outputs), self._signature.count(point)
         by_value = sample.kind in _FROM_DATA or not self._precision.calibrated
         scored = self._scores is not None and sample.kind == "evaluation"
+        fresh = self._fresh_rows(sample.inputs, point, rows) if sample.kind == "resized" else rows
         for name, want in sample.outputs.items():
             problem = malformed(name, got, want)
             if problem and not self._is_recounted(name, got, want):
@@ -135,12 +141,41 @@ class Comparison:
                 if not problem:
                     ours, theirs = (x.ravel() if mask.all() else x[mask] for x in (got[name], want))
                     figures = self._figures(name, ours, theirs, offset, usual, noise)
-                    self._calls[name, part].append(_Call(*figures, theirs.size, rows, sample.kind, point))
+                    call = _Call(*figures, theirs.size, fresh, sample.kind, point)
+                    if run and sample.kind in _UNSEEN and self._precision.measure == "relative L2":
+                        call = call._replace(outlier=self._outlier(run, sample, name, got[name], mask, call))
+                    self._calls[name, part].append(call)
         if self._scores and scored:
             self._scores.add(got, sample, rows)
         if by_value:
             self._parity.shapes += [point] if point not in self._parity.shapes else []
             self._parity.samples += rows
+
+    def _fresh_rows(self, inputs: Arrays, point: Point, rows: int) -> int:
+        """Copies are one sample. Cropped to one token, every text is the same."""
+        by_row = [x for x in inputs.values() if x.shape[:1] == (rows,)]
+        if not by_row or len(by_row) < len(inputs):
+            return rows
+        seen = self._made[describe(point)]
+        before = len(seen)
+        seen.update(zlib.crc32(b"".join(x[row].tobytes() for x in by_row)) for row in range(rows))
+        return len(seen) - before
+
+    def _outlier(self, run: Run, sample: Sample, name: str, got: np.ndarray, mask: np.ndarray, call: _Call) -> float:
+        """An error that moves with its sample is no fault of this size. It counts in the figure for all the data."""
+        want, allowed = sample.outputs[name], self._limits.of(name) ** 2 * call.scale
+        by_row = all(x.shape[:1] == (call.rows,) for x in (want, *sample.inputs.values()))
+        if call.difference <= allowed or call.rows < FEWEST_ROWS or not by_row or want.dtype.kind != "f":
+            return 0.0
+
+        def by_sample(values: np.ndarray) -> np.ndarray:
+            return np.square(np.subtract(values, want, np.zeros(want.shape), where=mask)).reshape(call.rows, -1).sum(1)
+
+        here = by_sample(got)
+        if call.difference - here.max() > allowed:
+            return 0.0
+        moved = by_sample(np.roll(run({key: np.roll(x, 1, 0) for key, x in sample.inputs.items()})[name], -1, 0))
+        return float(np.nan_to_num(np.min([here.max(), moved[here.argmax()], call.scale / call.rows])))
 
     def _free_axes(self, name: str) -> list[tuple[int, str]]:
         declared = next((spec.shape for spec in self._signature.outputs if spec.name == name), [])
@@ -185,7 +220,7 @@ class Comparison:
                 yield call.difference / (scale or 1), call.point, _where(call.point, call.kind)
             return
 
-        def average(group: list[_Call], filler: float = 0.0, spared: int = 0) -> float:
+        def average(group: list[_Call], filler: float = 0.0, spared: float = 0) -> float:
             difference, scale = np.sum([call[:2] for call in group], 0) + filler * mean
             share = max(difference - spared, 0) / (scale or 1)
             return float(share if counted else math.sqrt(share))
@@ -201,7 +236,7 @@ class Comparison:
             rows, values = sum(call.rows for call in group), sum(call.values for call in group)
             lacking = max(FEWEST_ROWS - rows, 0) * values / (rows or 1)
             # One integer may differ by a tie, unless it is all that an engine has shown.
-            spared = int(counted and len(calls) > 1)
+            spared = float(len(calls) > 1) if counted else max(call.outlier for call in group)
             point = group[0].point
             yield average(group, lacking, spared), point, _where(point, kind) if kind else f"at {size}"
 
