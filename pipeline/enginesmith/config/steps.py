@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -19,12 +20,19 @@ from enginesmith.core.fields import Code, OrOne, Section, choose, code_reference
 
 DECODERS = ("yolo", "yolov5", "detr", "detr_sigmoid", "torchvision")
 MOST_DETECTIONS = 1000
+FRAME, SIDES = "image", ("height", "width")  # an engine's input under `before: image`, and its sizes
+LUMA = (0.299, 0.587, 0.114)  # grey from RGB, in PIL and in OpenCV
 
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
 Channels = Literal["rgb", "bgr", "grey", "gray"]
 Layout = Literal["nchw", "nhwc"]
 Pooling = Literal["mean", "cls", "max", "last"]
 Size = Annotated[list[PositiveInt], OrOne, Field(min_length=1, max_length=2)]
+
+
+def side_axes(shape: Sequence[Any]) -> tuple[int, int]:
+    """Where the height and the width of a batch of images are."""
+    return (1, 2) if shape[3] in (1, 3) and shape[1] not in (1, 3) else (2, 3)
 
 
 def word_or_code(*words: str) -> BeforeValidator:
@@ -64,10 +72,14 @@ class Preprocess(Section):
     factory: Code | None = None
     """In place of the keys above: a function from a PIL image or a text to one sample's array or arrays."""
 
+    @property
+    def channel_count(self) -> int:
+        return 3 if self.channels in ("rgb", "bgr") else 1
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         for key in ("mean", "std"):
-            if len(getattr(self, key)) not in (1, 3 if self.channels in ("rgb", "bgr") else 1):
+            if len(getattr(self, key)) not in (1, self.channel_count):
                 raise misfit(f"give one number, or one for each {self.channels} channel", key)
         if self.letterbox and (self.resize or self.crop):
             raise misfit("a letterbox does its own resizing and crops nothing; remove `resize` and `crop`", "letterbox")
@@ -87,6 +99,10 @@ class Detections(Section):
     """A box goes if it overlaps a better one of its class by more than this. With 1, none does."""
     limit: Annotated[int, Field(ge=1, le=MOST_DETECTIONS)] = 100
     """The most boxes for one photograph, up to 1000."""
+
+    @property
+    def is_users(self) -> bool:
+        return self.decode not in DECODERS
 
 
 class Embedding(Section):
@@ -116,6 +132,11 @@ class After(Section):
         if sum(bool(step) for _, step in self) != 1:
             raise misfit("give exactly one of detections, top_k, segments and embedding")
         return self
+
+    @property
+    def is_spatial(self) -> bool:
+        """Its answers are places in the image."""
+        return bool(self.detections or self.segments)
 
     @property
     def kind(self) -> str:
