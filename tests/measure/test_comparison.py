@@ -265,8 +265,12 @@ def test_copies_of_one_resized_sample_count_once(copies, off, passes):
 
 @pytest.mark.parametrize(
     ("hit", "off", "passes"),
-    [(lambda x: x == 2, 0.5, True), (lambda x: np.arange(8) == 2, 0.5, False), (lambda x: x < 2, 0.5, False)]
-    + [(lambda x: x == 2, 1.2, False)],
+    [
+        (lambda x: x == 2, 0.5, True),
+        (lambda x: np.arange(8) == 2, 0.5, False),
+        (lambda x: x < 2, 0.5, False),
+        (lambda x: x == 2, 1.2, False),
+    ],
     ids=["one hard sample", "one row of the batch", "two samples", "one sample with nothing right"],
 )
 def test_one_hard_sample_is_no_fault_of_its_size(hit, off, passes):

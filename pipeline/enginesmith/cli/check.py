@@ -48,7 +48,7 @@ def run(
         from enginesmith.stages import graphs, model
 
         with started(console.LiveProgress(verbose), config.name, config.timeout) as work:
-            exported = work.do(model.Export.of(config), "export")
+            exported = model.exported(work, config)
             job = graphs.Check(exported.files, subjects, config.rewrites, trials, exported.result.signature)
             results = work.do(job, "check").result
 

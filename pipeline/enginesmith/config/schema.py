@@ -20,7 +20,7 @@ from pydantic import (
 from typing_extensions import Self
 
 from enginesmith import backends
-from enginesmith.config.steps import After, word_or_code
+from enginesmith.config.steps import SIDES, After, word_or_code
 from enginesmith.config.steps import Preprocess as Preprocess
 from enginesmith.config.targets import Target
 from enginesmith.core.errors import suggest
@@ -148,6 +148,19 @@ class Wrap(Section):
     def step(self) -> After | None:
         return self.after if isinstance(self.after, After) else None
 
+    @property
+    def built_in(self) -> bool:
+        return self.before == "image" or self.step is not None
+
+    @property
+    def decodes(self) -> bool:
+        """With a function of the user's."""
+        return bool(self.step and self.step.detections and self.step.detections.is_users)
+
+    @property
+    def functions(self) -> bool:
+        return self.before not in (None, "image") or isinstance(self.after, str) or self.decodes
+
 
 class Export(Section):
     opset: Annotated[int, Field(ge=17, le=24)] = 20
@@ -240,6 +253,7 @@ class Blueprint(Section):
     """The range of each named size."""
     wrap: Wrap = Field(default_factory=Wrap)
     """Steps before and after the model, inside the engine."""
+    data: Data = Field(default_factory=Data)
     stand_ins: bool = False
     """Go on with random weights or synthetic data where the real ones can't be had."""
 
@@ -248,7 +262,6 @@ class Config(Blueprint):
     name: Name = "model"
     """Names the output folder (default: the file's stem)."""
     export: Export = Field(default_factory=Export)
-    data: Data = Field(default_factory=Data)
     accuracy: Accuracy = Field(default_factory=Accuracy)
     rewrites: bool | list[Code] = True
     """false reports gaps and stops before the build. A list of file.py:name adds your own rewrites."""
@@ -265,7 +278,11 @@ class Config(Blueprint):
 
     @property
     def blueprint(self) -> Blueprint:
-        return Blueprint.model_construct(**{name: getattr(self, name) for name in Blueprint.model_fields})
+        """Of `data`, it keeps only what becomes part of the engine."""
+        data = Data.model_construct(preprocess=self.data.preprocess if self.wrap.before == "image" else None)
+        return Blueprint.model_construct(
+            **{name: getattr(self, name) for name in Blueprint.model_fields} | {"data": data}
+        )
 
     @field_validator("benchmark", mode="before")
     @classmethod
@@ -283,6 +300,7 @@ class Config(Blueprint):
     def _consistent(self, info: ValidationInfo) -> Self:
         self._check_sizes()
         self._check_targets()
+        self._check_wrap()
         if len(set(self.outputs.values())) < len(self.outputs) or set(self.outputs.values()) & set(self.inputs):
             raise misfit("each output needs a name of its own, unlike any input's", "outputs")
         if both := self.inputs.keys() & self.model.call_args.keys():
@@ -292,7 +310,7 @@ class Config(Blueprint):
         return self
 
     def _check_sizes(self) -> None:
-        for name, spec in self.inputs.items():
+        for name, spec in self.inputs.items() if self.wrap.before != "image" else ():
             for size in spec.shape:
                 if isinstance(size, str) and size not in self.dims:
                     hint = suggest(size, self.dims) if self.dims else f"add dims: {{{size}: {{min: 1, max: 8}}}}"
@@ -300,10 +318,21 @@ class Config(Blueprint):
             elements = math.prod(self.dims[size].max if isinstance(size, str) else size for size in spec.shape)
             if elements * max(int(re.sub(r"\D", "", spec.dtype) or 8) // 8, 1) > MAX_SAMPLE_BYTES:
                 raise misfit("its largest sample is over the limit of 2 GiB; lower `dims`", "inputs", name, "shape")
+        frames = math.prod(self.dims[size].max for size in ("batch", *SIDES) if size in self.dims)
+        if self.wrap.before == "image" and 3 * 4 * frames > MAX_SAMPLE_BYTES:
+            raise misfit("the largest batch of frames is over the limit of 2 GiB as floats; lower these", "dims")
         used = {size for spec in self.inputs.values() for size in spec.shape if isinstance(size, str)}
         for name in self.dims if self.inputs else ():
             if name not in used and not self.wrap.before:
                 raise misfit("no input's shape has this size; use it in one, or remove it", "dims", name)
+
+    def _check_wrap(self) -> None:
+        if self.wrap.inputs and self.wrap.before in (None, "image"):
+            raise misfit("describes what a `before` function takes, and there is none; remove it", "wrap", "inputs")
+        if self.wrap.functions and self.model.kind == "onnx":
+            raise misfit("your own functions need a PyTorch model; an ONNX file takes the built-in steps", "wrap")
+        if self.outputs and self.wrap.decodes:
+            raise misfit("the `decode` function gets the model's whole result; remove `outputs`", "outputs")
 
     def _check_targets(self) -> None:
         names = set()
@@ -312,7 +341,8 @@ class Config(Blueprint):
                 raise misfit(f"a second target is called '{target.name}'; give it another `name`", "targets", index)
             names.add(target.name.lower())
             target.tune = self.tune if target.tune is None else target.tune
-            if (self.inputs or self.dims.keys() >= target.dims.keys()) and (why := dims_misfit(target, self.dims)):
+            known = (self.inputs and not self.wrap.before) or self.dims.keys() >= target.dims.keys()
+            if known and (why := dims_misfit(target, self.dims)):
                 raise misfit(why, "targets", index, "dims")
             if PRECISIONS[target.precision].calibrated and not self.data.calibration and not self.stand_ins:
                 raise misfit(

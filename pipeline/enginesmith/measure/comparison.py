@@ -7,7 +7,7 @@ import math
 import statistics
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from enginesmith.core.errors import brief
 from enginesmith.core.precisions import FP32, Precision
 from enginesmith.core.records import OutputParity, Parity, Part, Point, Signature, Verdict
 from enginesmith.core.samples import EDGES, Arrays, Sample, describe, point_of
-from enginesmith.measure import parts
+from enginesmith.measure import answers, parts
 from enginesmith.measure.accuracy import Scores
 from enginesmith.measure.parity import malformed, untied
 
@@ -125,28 +125,36 @@ class Comparison:
     def add(self, got: Arrays, sample: Sample, run: Run | None = None) -> None:
         """With `run`, a batch that misses by one sample is tried again in another order."""
         point = point_of(self._signature, sample.inputs)
-        got, rows = untied(got, sample.outputs), self._signature.count(point)
+        rows, is_answer = self._signature.count(point), answers.CANDIDATES in sample.outputs
+        if is_answer and (problem := answers.disorder(self._signature.steps, got, sample.outputs)):
+            return self._broken.append(Miss(point, f"{problem} {_where(point, sample.kind)}"))
+        if is_answer:
+            scoring = got, replace(sample, outputs=answers.visible(sample.outputs))
+            got, wanted = answers.aligned(self._signature, sample.inputs, got, sample.outputs)
+        else:
+            scoring = (got := untied(got, wanted := sample.outputs)), sample
         by_value = sample.kind in _FROM_DATA or not self._precision.calibrated
         scored = self._scores is not None and sample.kind == "evaluation"
         fresh = self._fresh_rows(sample.inputs, point, rows) if sample.kind == "resized" else rows
-        for name, want in sample.outputs.items():
+        for name, want in wanted.items():
             problem = malformed(name, got, want)
             if problem and not self._is_recounted(name, got, want):
                 return self._broken.append(Miss(point, f"{problem} {_where(point, sample.kind)}"))
             if problem:
                 self._recounted.setdefault(name, Miss(point, f"{problem} {_where(point, sample.kind)}"))
             for part, mask, offset, usual, noise in self._views(name, want, sample.kind) if by_value else ():
-                if scored and (name, part) not in self._read and self._is_read(sample, name, mask, rows):
+                asked = np.ones(sample.outputs[name].shape, bool) if is_answer else mask
+                if scored and (name, part) not in self._read and self._is_read(scoring[1], name, asked, rows):
                     self._read.add((name, part))
                 if not problem:
                     ours, theirs = (x.ravel() if mask.all() else x[mask] for x in (got[name], want))
                     figures = self._figures(name, ours, theirs, offset, usual, noise)
                     call = _Call(*figures, theirs.size, fresh, sample.kind, point)
-                    if run and sample.kind in _UNSEEN and self._precision.measure == "relative L2":
+                    if run and not is_answer and sample.kind in _UNSEEN and self._precision.measure == "relative L2":
                         call = call._replace(outlier=self._outlier(run, sample, name, got[name], mask, call))
                     self._calls[name, part].append(call)
         if self._scores and scored:
-            self._scores.add(got, sample, rows)
+            self._scores.add(*scoring, rows)
         if by_value:
             self._parity.shapes += [point] if point not in self._parity.shapes else []
             self._parity.samples += rows
@@ -165,7 +173,7 @@ class Comparison:
         """An error that moves with its sample is no fault of this size. It counts in the figure for all the data."""
         want, allowed = sample.outputs[name], self._limits.of(name) ** 2 * call.scale
         by_row = all(x.shape[:1] == (call.rows,) for x in (want, *sample.inputs.values()))
-        if call.difference <= allowed or call.rows < FEWEST_ROWS or not by_row or want.dtype.kind != "f":
+        if call.difference <= allowed or call.rows < 2 or not by_row or want.dtype.kind != "f":
             return 0.0
 
         def by_sample(values: np.ndarray) -> np.ndarray:
@@ -263,6 +271,8 @@ class Comparison:
         for name, error, limit, point, where in self._findings():
             if limit is not None and not error <= limit:
                 how = "has a relative L2 error of" if self._precision.measure == "relative L2" else "is off by"
+                ranked = self._signature.steps.after in ("detections", "top_k") and name in answers.MEANING
+                where += f": {answers.MEANING[name]}" if ranked else ""
                 misses.append(Miss(point or {}, f"output '{name}' {how} {error:.3g} (limit {limit:.3g}) {where}"))
         if not misses and not self._parity.shapes:
             misses.append(Miss({}, "no saved sample lies within this target's `dims`, so nothing proves it"))

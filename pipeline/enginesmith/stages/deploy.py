@@ -21,7 +21,7 @@ from enginesmith.jobs.cache import Entry
 from enginesmith.jobs.job import Place
 from enginesmith.jobs.run import Progress, Run, started
 from enginesmith.jobs.workers import Pool
-from enginesmith.measure.bundle import GENERATED, Bundle
+from enginesmith.measure.bundle import GENERATED, JUDGING, Bundle
 from enginesmith.runtime import ranking
 from enginesmith.stages import engines, forms, graphs, model, output, reduction
 from enginesmith.stages.data import Data, bundled
@@ -71,7 +71,7 @@ def execute(
     try:
         if not places:
             raise EnginesmithError(found[targets[0].name].reason)
-        exported = exported or run.do(model.Export.of(config), "export")
+        exported = model.exported(run, config, exported)
         _build(run, config, exported, [target for target in targets if target.name in places], found, places, done)
     except EnginesmithError as error:
         report.reason, done.exit_status, done.bundles = str(error), error.exit_status, {}
@@ -111,6 +111,7 @@ def _build(
 ) -> None:
     report, known, data = done.report, exported.result, Data(run, config, exported)
     report.inputs, report.outputs, report.dims = known.signature.inputs, known.signature.outputs, known.signature.dims
+    report.steps = known.signature.steps
     report.route, report.repairs = known.route, known.repairs
     report.model_hash = exported.files.under(GRAPH, f"{GRAPH}.data", *GENERATED).digest
     report.warnings += [*filter(None, [run.cache.warning]), *known.warnings]
@@ -127,6 +128,7 @@ def _build(
                 sets = data.sets()
                 summary = data.summary(sets)
                 done.bundles = {target.name: data.whole(target, sets, summary) for target in targets}
+                summary.warnings += _check_evidence(config, known, done.bundles)
             gathered.set_result(summary)
         except BaseException as error:
             gathered.set_exception(error)
@@ -154,6 +156,8 @@ def _build(
     for name in (name for name, results in found.items() if results.reduction and results.reduction.cut_short):
         report.warnings.append(f"{name}: accuracy.search_seconds cut the search short, so the engine may vary")
     stored = output.StoredBundle(exported=known, prepared=prepared, config=config.model_dump(mode="json", fallback=str))
+    if report.steps.frames or report.steps.after:  # an older `bench` would compare their answers row by row
+        stored.format = 2
     stored.write(path := run.cache.scratch / "bundle.json")
     done.files |= {name: one for bundle in done.bundles.values() for name, one in bundled(bundle).items()}
     done.files[output.BUNDLE] = path
@@ -167,6 +171,17 @@ def _check_against(config: Config, known: Exported) -> None:
     for target in config.targets:
         if why := dims_misfit(target, known.signature.dims):
             raise ConfigError(f"target {target.name}: dims: {why}")
+
+
+def _check_evidence(config: Config, known: Exported, bundles: Mapping[str, Bundle]) -> list[str]:
+    """Where the reference finds no box, an engine that never finds one would pass. Untrained weights get a warning."""
+    for bundle in bundles.values() if known.signature.steps.after == "detections" else ():
+        if not any(sample.outputs["count"].any() for sample in bundle.data(*GENERATED, *JUDGING)):
+            cause = "the model finds no box in any sample, generated or yours, so no engine can be proved"
+            if known.stand_ins or not (config.model.pretrained or config.model.checkpoint):
+                return [cause]
+            raise EnginesmithError(f"{cause}. Give photographs in data.evaluation, or lower min_score")
+    return []
 
 
 def _reduce_and_make(

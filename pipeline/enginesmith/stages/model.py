@@ -12,7 +12,9 @@ from enginesmith.config.schema import Export as ExportOptions
 from enginesmith.core.errors import EnginesmithError
 from enginesmith.core.records import Exported, Part, Point, PreparedSet, Record, Repair, Signature, Timing
 from enginesmith.core.storage import Files
+from enginesmith.jobs.cache import Entry
 from enginesmith.jobs.job import Job, Needs, R
+from enginesmith.jobs.run import Run
 from enginesmith.measure.bundle import Bundle
 from enginesmith.stages import servers
 
@@ -35,6 +37,7 @@ class OfModel(Job[R]):
         return super().key(hash_of) | {"weights": [hash_of(path) for path in paths if path.is_file()]}
 
     def subject(self) -> Any:
+        """What is exported."""
         if self.blueprint.model.kind == "onnx":
             from enginesmith.frontend.export.from_onnx import OnnxSubject
 
@@ -108,11 +111,47 @@ class Answering(OfModel[R]):
     weights_hash: str
 
     def subject(self) -> Any:
+        """What engines are judged against: with the steps of `wrap`."""
         if (subject := super().subject()).weights_hash() != self.weights_hash:
             raise EnginesmithError(
                 "the model has other weights each time that it is built; seed its factory, or give model.checkpoint"
             )
-        return subject
+        if not self.blueprint.wrap.built_in:
+            return subject
+        from enginesmith.frontend.wrap.subject import Wrapped
+
+        return Wrapped(subject, self.blueprint.wrap.step)
+
+
+class Wrap(Answering[Exported]):
+    """Puts the steps of `wrap` into an exported graph."""
+
+    bare: Files
+    max_error: float | dict[str, float] | None
+    external_data: bool
+    known: dict[str, Any]
+    """The export's record, without its time."""
+
+    def needs(self) -> Needs:
+        return self._needs(Exported)
+
+    def run(self, folder: Path) -> Exported:
+        from enginesmith.frontend.wrap import job
+
+        bare, settings = Exported.model_validate(self.known), (self.external_data, self.max_error)
+        if not self.blueprint.wrap.built_in:
+            return job.mark_functions(bare, self.bare.folder, self.external_data, folder)
+        return job.wrap(self.subject(), bare, self.bare.folder, *settings, folder)
+
+
+def exported(run: Run, config: Config, bare: Entry[Exported] | None = None) -> Entry[Exported]:
+    """The model as the later stages know it. A refit brings the `bare` one."""
+    bare = bare or run.do(Export.of(config), "export")
+    if not config.wrap.before and not config.wrap.after:
+        return bare
+    known, settings = bare.result, (config.accuracy.max_error, config.export.external_data)
+    record = known.model_dump(exclude={"created"})
+    return run.do(Wrap(config.blueprint, known.signature, known.weights_hash, bare.files, *settings, record), "wrap")
 
 
 class Answer(Answering[Record]):
@@ -125,9 +164,13 @@ class Answer(Answering[Record]):
 
     def run(self, folder: Path) -> Record:
         from enginesmith.frontend.export.references import References
+        from enginesmith.frontend.wrap.references import WrappedReferences
 
         subject = self.subject()
-        References(self.signature, folder, subject.run, subject.shaken).add(self.points)
+        if self.blueprint.wrap.built_in:
+            WrappedReferences(subject, self.signature, folder).add(self.points)
+        else:
+            References(self.signature, folder, subject.run, subject.shaken).add(self.points)
         return Record()
 
 
@@ -184,8 +227,10 @@ class TimeEager(OfModel[list[Timing]]):
 
     def run(self, folder: Path) -> list[Timing]:
         from enginesmith.frontend import baseline
+        from enginesmith.frontend.wrap import timing
 
-        return baseline.benchmark(self.blueprint, self.bundle, self.device, self.options)
+        measure = timing.benchmark if self.bundle.signature.steps.frames else baseline.benchmark
+        return measure(self.blueprint, self.bundle, self.device, self.options)
 
 
 class Describe(OfModel[Any]):

@@ -24,7 +24,7 @@ from enginesmith.runtime.engine import host_reports, read_report
 from enginesmith.stages import deploy, model, output
 from enginesmith.stages.earlier import Earlier
 
-_OF_THE_GRAPH = ("inputs", "outputs", "dims", "export")
+_OF_THE_GRAPH = ("inputs", "outputs", "dims", "export", "wrap")
 _IN_MEMORY = "enginesmith.frontend.sources.live:load"
 
 
@@ -89,8 +89,9 @@ def _config(
     """The deploy's config, with the inputs and the targets that the folder really has."""
     keys, signature = _with_secrets(stored.config), stored.exported.signature
     keys["model"]["python_path"] = list(filter(os.path.exists, keys["model"]["python_path"]))
-    keys["inputs"] = {spec.name: spec.model_dump(exclude={"name"}) for spec in signature.inputs}
-    keys["dims"] = {name: dim.model_dump() for name, dim in signature.dims.items()}
+    if not keys.get("wrap", {}).get("before"):  # or the engine's inputs are not the model's
+        keys["inputs"] = {spec.name: spec.model_dump(exclude={"name"}) for spec in signature.inputs}
+        keys["dims"] = {name: dim.model_dump() for name, dim in signature.dims.items()}
     keys["benchmark"] = keys["benchmark"] or False
     defaults = Accuracy().model_dump()  # a limit that is given and cannot be applied brings a warning
     keys["accuracy"] = {key: value for key, value in keys["accuracy"].items() if value != defaults.get(key)}

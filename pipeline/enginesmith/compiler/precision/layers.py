@@ -9,13 +9,17 @@ import onnx_ir as ir
 
 from enginesmith.backends.onnxruntime import driver as onnxruntime
 from enginesmith.compiler.graphs import files, nodes
+from enginesmith.compiler.steps.placement import is_step
 from enginesmith.core.errors import EnginesmithError, suggest
 from enginesmith.core.samples import Arrays, Sample
 
 
 def matching(model: ir.Model, patterns: Sequence[str]) -> set[str]:
-    """The nodes that `keep_fp32` names: by operator type, by module or any module around it, or by node name."""
-    chosen = set()
+    """The nodes that `keep_fp32` names: by operator type, by module or any module around it, or by node name.
+
+    The steps of `wrap` are always among them.
+    """
+    chosen = {node.name for node in model.graph if is_step(node)}
     for pattern in patterns:
         found = {node.name for node in model.graph if _matches(node, pattern)}
         if not found:

@@ -56,7 +56,8 @@ def reduce(task: search.Task, model: ir.Model, folder: Path) -> Reduced:
     name = task.precision.name.upper()
     stored = Nncf(task, model) if task.form.in_ir else None
     runs_here = stored is not None and setup is not None
-    if runs_here and setup and not task.keep_fp32:  # OpenVINO's own compression stands where it is good enough
+    if runs_here and setup and not layers.matching(model, task.keep_fp32):
+        # OpenVINO's own compression stands where it is good enough.
         with tempfile.TemporaryDirectory() as scratch:
             plain = Path(scratch) / openvino.build(graph, Path(scratch), setup, bundle.signature).file
             comparison = Comparison(limits, bundle.signature).run(

@@ -20,6 +20,7 @@ from enginesmith.frontend.export import finishing, lookups
 from enginesmith.frontend.export.references import References
 from enginesmith.frontend.sources import ranges
 from enginesmith.frontend.sources.base import DEFAULT_BATCH, Source
+from enginesmith.frontend.wrap import plan
 
 
 def describe(model: ir.Model) -> Source:
@@ -49,7 +50,8 @@ class OnnxSubject:
         self.path = path = Path(config.model.source)
         self.model = files.load(path)
         self.source = describe(self.model)
-        self.signature = self.source.signature(config)
+        self.plan = plan.make(config, self.source)
+        self.signature = self.plan.exported
         self._check_inputs()
         known = [value.name for value in self.model.graph.outputs]
         for name in config.outputs.keys() - set(known):

@@ -28,7 +28,7 @@ from enginesmith.core.samples import (
 )
 from enginesmith.core.targets import Dim
 from enginesmith.measure import parts
-from enginesmith.measure.comparison import NOISE_MARGIN, Limits, Run, compared, noise_notes, steadiness
+from enginesmith.measure.comparison import NOISE_MARGIN, Comparison, Limits, Run, noise_notes, steadiness
 from enginesmith.measure.parity import has_non_finite, largest_error, untied
 
 _DRAWS = 4
@@ -83,9 +83,9 @@ class References:
                     raise
                 except Exception as error:
                     raise cannot_run(point, error) from error
-                if steadiness(_worst(*draws[-1])) >= NOISE_MARGIN:
+                if steadiness(self._worst(*draws[-1])) >= NOISE_MARGIN:
                     break
-            self._keep(*min(draws, key=lambda draw: _worst(*draw)))
+            self._keep(*min(draws, key=lambda draw: self._worst(*draw)))
 
     def _add_edges(self) -> None:
         """Edge values, less those where the model itself fails or is at the mercy of rounding."""
@@ -97,8 +97,8 @@ class References:
                 sample, shaken = self._draw(corner(dims, "opt") | rows, kind)
             except Exception:
                 continue
-            steady = steadiness(_worst(sample, shaken)) >= min([_EDGE_MARGIN, *map(steadiness, self.noise.values())])
-            if steady and not (finite and has_non_finite([sample])):
+            needed = min([_EDGE_MARGIN, *map(steadiness, self.noise.values())])
+            if steadiness(self._worst(sample, shaken)) >= needed and not (finite and has_non_finite([sample])):
                 self._keep(sample, shaken)
 
     def _add_drawn(self, weights: int) -> None:
@@ -143,7 +143,7 @@ class References:
             return None
         if {name: array.ndim for name, array in sample.outputs.items()} != self._ranks:
             return None
-        if steadiness(_worst(sample, shaken)) < min([NOISE_MARGIN, *map(steadiness, self.noise.values())]):
+        if steadiness(self._worst(sample, shaken)) < min([NOISE_MARGIN, *map(steadiness, self.noise.values())]):
             return None
         self._note(sample, shaken)
         return sample
@@ -157,8 +157,8 @@ class References:
                     f"the model's output '{name}' is NaN on generated inputs; give each input's `range`"
                 )
         first = randoms[0]
-        other = self._run(generate(self.signature, point_of(self.signature, first.inputs), self._rng, "random"))
-        if not compared(other, first.outputs, Limits(parts=self.parts)).misses():
+        other = self._generate(point_of(self.signature, first.inputs), "random")
+        if not Comparison(Limits(parts=self.parts), self.signature).run(lambda _: self._run(other), [first]).misses():
             self.warnings.append(
                 "the outputs hardly depend on the inputs, so parity proves little; check the weights and `range`"
             )
@@ -182,8 +182,18 @@ class References:
             specs.append(TensorSpec(name=name, dtype=str(dtype), shape=shape))
         return specs
 
+    def _generate(self, point: Point, kind: Kind) -> Arrays:
+        return generate(self.signature, point, self._rng, kind)
+
+    def _moved(self, sample: Sample, shaken: Arrays) -> dict[str, float]:
+        return {key: largest_error(shaken[key], x) if key in shaken else np.inf for key, x in sample.outputs.items()}
+
+    def _worst(self, sample: Sample, shaken: Arrays) -> float:
+        moved = self._moved(sample, shaken)
+        return max(far if sample.outputs[name].dtype.kind == "f" else float(far > 0) for name, far in moved.items())
+
     def _draw(self, point: Point, kind: Kind) -> tuple[Sample, Arrays]:
-        inputs = generate(self.signature, point, self._rng, kind)
+        inputs = self._generate(point, kind)
         outputs, jittered = self._run(inputs), dict(inputs)
         for spec in self.signature.inputs:
             if spec.dtype in ("float32", "float64"):
@@ -211,7 +221,7 @@ class References:
             )
         self.samples.add(sample)
         self.noise = {
-            name: min(max(moved, self.noise.get(name, 0)), 1.0) for name, moved in _noise(sample, shaken).items()
+            name: min(max(moved, self.noise.get(name, 0)), 1.0) for name, moved in self._moved(sample, shaken).items()
         }
         if sample.kind == "random":
             self._note(sample, shaken)
@@ -230,15 +240,6 @@ def _stacked(group: list[Sample]) -> Sample:
     sides = ([one.inputs for one in group], [one.outputs for one in group])
     inputs, outputs = ({name: np.stack([one[name] for one in side]) for name in side[0]} for side in sides)
     return Sample(inputs, outputs, kind="drawn")
-
-
-def _noise(sample: Sample, shaken: Arrays) -> dict[str, float]:
-    return {name: largest_error(shaken[name], x) if name in shaken else np.inf for name, x in sample.outputs.items()}
-
-
-def _worst(sample: Sample, shaken: Arrays) -> float:
-    noise = _noise(sample, shaken)
-    return max(value if sample.outputs[name].dtype.kind == "f" else float(value > 0) for name, value in noise.items())
 
 
 def cannot_run(point: Point, error: Exception) -> EnginesmithError:

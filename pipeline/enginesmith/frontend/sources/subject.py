@@ -24,6 +24,7 @@ from enginesmith.core.samples import Arrays, corner, generate
 from enginesmith.frontend.sources import checkpoints, factory, random_weights, ranges, saved, tables
 from enginesmith.frontend.sources.base import Source
 from enginesmith.frontend.sources.on_cpu import OnCpu
+from enginesmith.frontend.wrap import functions, plan
 from enginesmith.measure.parts import ROUNDING
 
 
@@ -73,7 +74,15 @@ class Subject(torch.nn.Module):
         super().__init__()
         self.on_cpu = OnCpu()
         self.source: Source = load_source(config, self.on_cpu)
-        self.signature = self.source.signature(config)
+        self.plan = plan.make(config, self.source)
+        self.signature, wrap = self.plan.exported, config.wrap
+        self.wrap_before, self.wrap_after = None, functions.after(wrap)
+        self.parameter_names = [spec.name for spec in self.signature.inputs]
+        if wrap.before not in (None, "image"):
+            wanted, spatial = config.inputs or self.source.inputs, bool(wrap.step and wrap.step.is_spatial)
+            if not wanted:
+                raise ConfigError("inputs: give each parameter of forward(), which is what wrap.before returns")
+            self.wrap_before, self.parameter_names = functions.Before(str(wrap.before), wanted, spatial), list(wanted)
         self.model = self.source.module
         self.method, self.until = config.model.method, config.model.until
         self.selection = config.outputs
@@ -111,7 +120,7 @@ class Subject(torch.nn.Module):
     def _match_parameters(self) -> bool:
         """Whether inputs go by position, as they must for *args, and may for torch's own layers."""
         function = getattr(self.entry(), "forward", self.entry())
-        names = [spec.name for spec in self.signature.inputs]
+        names = self.parameter_names
         if hasattr(function, "schema"):
             return not set(names) <= {argument.name for argument in function.schema.arguments}
         if isinstance(self.model, saved.Program):
@@ -136,14 +145,15 @@ class Subject(torch.nn.Module):
         return False
 
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
+        if self.wrap_before:
+            tensors = self.wrap_before({spec.name: x for spec, x in zip(self.signature.inputs, tensors)})
         with self.on_cpu.active() if self.on_cpu.line else contextlib.nullcontext(), self._stopping() as stopped:
             if self.by_position:
                 result = self.entry()(*tensors, **self.call_args)
             else:
-                result = self.entry()(
-                    **{spec.name: x for spec, x in zip(self.signature.inputs, tensors)}, **self.call_args
-                )
-        named = self._named(stopped[0] if stopped else result)
+                result = self.entry()(**dict(zip(self.parameter_names, tensors)), **self.call_args)
+        result = stopped[0] if stopped else result
+        named = self._named(self.wrap_after(result) if self.wrap_after else result)
         self.output_names[:] = named
         return tuple(torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in named.values())
 

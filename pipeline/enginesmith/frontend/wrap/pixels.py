@@ -1,4 +1,4 @@
-"""Resizing and normalising on the host. Pixels are not rounded, which leaves them within a grey level of 8-bit tools."""
+"""Resizing and normalising on the host. Pixels are not rounded to whole grey levels."""
 
 from __future__ import annotations
 
@@ -34,7 +34,9 @@ def prepared(frames: np.ndarray, recipe: Preprocess, dtype: str) -> np.ndarray:
     """The model's input, from a batch of RGB frames and a settled recipe."""
     down, across = spans = framing.spans(recipe, *frames.shape[1:3])
     colours = frames @ np.array(LUMA, np.float32)[:, None] if recipe.channel_count == 1 else frames
-    x = np.stack([resized(one, down.resized, across.resized, recipe.interpolation, recipe.antialias) for one in colours])
+    x = np.stack(
+        [resized(one, down.resized, across.resized, recipe.interpolation, recipe.antialias) for one in colours]
+    )
     margins = [(max(span.offset, 0), max(span.canvas - span.resized - span.offset, 0)) for span in spans]
     x = np.pad(x, [(0, 0), *margins, (0, 0)], constant_values=recipe.fill if recipe.letterbox else 0)
     top, left = max(-down.offset, 0), max(-across.offset, 0)
