@@ -123,7 +123,7 @@ def test_a_wrong_step_is_named(project, body, keys, cause):
 
 
 def judged(change, precision, spoil=None):
-    """The failure, where the engine's candidates are the reference's after `change`, and `spoil` acts on its answers."""
+    """The failure, and whether the answers differ. `change` acts on the candidates, and `spoil` on the answers."""
     rng, step, span = np.random.default_rng(0), Detections(**STEP | {"decode": "a:b", "limit": 6}), Span(99, 99, 0, 99)
     boxes = np.array(
         [[0, 0, 20, 20], [2, 0, 22, 20], [40, 40, 60, 60], [50.7693, 40, 70.7693, 60], [0, 70, 9, 90], [70, 0, 99, 9]]
