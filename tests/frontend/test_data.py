@@ -12,6 +12,7 @@ from enginesmith.config.schema import DataSet, Preprocess
 from enginesmith.core.errors import EnginesmithError
 from enginesmith.core.records import Signature, TensorSpec
 from enginesmith.frontend.data import datasets, images, job, labels
+from enginesmith.frontend.data.classes import Marking
 from enginesmith.frontend.data.writer import Writer
 from enginesmith.frontend.export.from_onnx import OnnxSubject
 from PIL import Image
@@ -297,7 +298,7 @@ def prepare(project):
         data = {role: dataset if "factory" in dataset else {"npz": "set"} | dataset}
         config = read_config(project.config(model={"source": "net.onnx"}, inputs=None, data=data))
         subject = OnnxSubject(config)
-        writer = Writer(subject, subject.signature, project.folder / "prepared", config.data.preprocess, False)
+        writer = Writer(subject, subject.signature, project.folder / "prepared", config.data.preprocess, Marking())
         return job.prepare(writer, role, getattr(config.data, role), {}, 0)
 
     return run

@@ -15,6 +15,8 @@ from enginesmith.core.precisions import PRECISIONS, Precision
 from enginesmith.core.records import Exported, Parity, Part, Prepared, Signature
 from enginesmith.core.samples import Sample, point_of, within
 from enginesmith.core.storage import Files
+from enginesmith.measure import metrics
+from enginesmith.measure.accuracy import Scores, is_own, metric_of, scores_for
 from enginesmith.measure.comparison import Limits
 
 GENERATED = ("samples", "drawn")
@@ -33,10 +35,12 @@ class Bundle:
     accuracy: Accuracy
     scored: bool = False
     """There is a task metric to take."""
+    unscored: Accuracy | None = None
+    """What holds in its place on a host that lacks the metric's library."""
 
     @classmethod
     def of(cls, model: Exported, data: Prepared, accuracy: Accuracy, *sets: Files) -> Bundle:
-        scored = bool(data.counts.get("evaluation") and (data.labelled or accuracy.metric))
+        scored = bool(data.counts.get("evaluation") and (data.labelled or is_own(accuracy)))
         return cls(model.signature, sets, model.noise, model.parts | data.parts, accuracy, scored)
 
     def narrowed(self, dims: Mapping[str, samples.Dim]) -> Bundle:
@@ -52,10 +56,21 @@ class Bundle:
 
     def without_metric(self, precision: str, passed: Parity) -> Bundle:
         """For a host without the user's code or data. What a metric has passed is held to the error that it had."""
-        if self.scored and not self.accuracy.metric:
-            return self
         accuracy = Accuracy.model_construct(max_error=self.limits(PRECISIONS[precision]).held_to(passed))
-        return dataclasses.replace(self, accuracy=accuracy, scored=False)
+        if not self.scored or is_own(self.accuracy):
+            return dataclasses.replace(self, accuracy=accuracy, scored=False)
+        needs_library = metric_of(self.accuracy, self.signature.steps) in metrics.OF_BOXES
+        return dataclasses.replace(self, unscored=accuracy) if needs_library else self
+
+    def on_this_host(self) -> tuple[Bundle, list[str]]:
+        """As far as it can be judged here, with a note if that is less."""
+        if not self.scored or self.unscored is None or metrics.has_evaluator():
+            return self, []
+        note = f"this host has no {metrics.EVALUATOR}, so mAP was not taken; the errors of the deploy set the limits"
+        return dataclasses.replace(self, accuracy=self.unscored, scored=False), [note]
+
+    def scores(self) -> Scores | None:
+        return scores_for(self.accuracy, self.signature.steps) if self.scored else None
 
     def limits(self, precision: Precision) -> Limits:
         if precision.fitted and self.paths("held_out"):

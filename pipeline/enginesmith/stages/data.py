@@ -7,16 +7,20 @@ from pathlib import Path
 
 from enginesmith.config.schema import Config, DataSet
 from enginesmith.config.targets import Target
+from enginesmith.core.errors import ConfigError
 from enginesmith.core.precisions import PRECISIONS
 from enginesmith.core.records import Exported, Prepared, PreparedSet
 from enginesmith.core.samples import shape_points
 from enginesmith.core.storage import Files
+from enginesmith.frontend.data.classes import Marking, names_beside, names_in
 from enginesmith.jobs.cache import Entry
 from enginesmith.jobs.run import Run
+from enginesmith.measure import accuracy
 from enginesmith.measure.bundle import GENERATED, Bundle
 from enginesmith.stages.model import Answer, Prepare, Resize
 
 BUNDLED_BYTES = 64 << 20  # of an evaluation set; a larger one stays in the cache
+BUNDLED_FRAME_BYTES = 256 << 20  # frames are whole photographs, and mAP needs a hundred or more
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,14 +45,35 @@ class Data:
             dataset = given if given and not given.absent else None
             if dataset or (role == "calibration" and synthetic):
                 settings = self._content(dataset), config.data.preprocess, model.parts
-                has_metric = role == "evaluation" and bool(config.accuracy.metric)
+                marking = self._marking(dataset) if dataset and role == "evaluation" else Marking()
                 known = config.blueprint, model.signature, model.weights_hash
-                jobs[role] = Prepare(*known, role, dataset, *settings, has_metric)
+                jobs[role] = Prepare(*known, role, dataset, *settings, marking)
         found = self.run.together(lambda role=role: self.run.do(jobs[role], f"{role} data") for role in jobs)
         white, sets = max((entry.result.white for entry in found), default=0), dict(zip(jobs, found))
         for role in (role for role, entry in sets.items() if 0 < entry.result.white < white):  # both share one scale
             sets[role] = self.run.do(dataclasses.replace(jobs[role], least_white=white), f"{role} data, rescaled")
         return sets
+
+    def classes(self) -> list[str]:
+        """The names of the model's classes, where they are known."""
+        given, model = self.config.data.classes, self.exported.result
+        if given is None:
+            return model.classes
+        names = names_in(given) if isinstance(given, Path) else dict(enumerate(given))
+        listed, count = [names.get(n, "N/A") for n in range(max(names, default=-1) + 1)], model.signature.steps.classes
+        if not listed or count not in (None, len(listed)):
+            raise ConfigError(
+                f"data.classes has {len(listed)} names, and the model has {count or 'some'} classes; name each, in "
+                "the model's order, with N/A for a number that it does not use"
+            )
+        return listed
+
+    def _marking(self, dataset: DataSet) -> Marking:
+        signature, labels = self.exported.result.signature, dataset.labels
+        if labels or self.config.accuracy.metric:
+            accuracy.check_outputs(self.config.accuracy, signature)
+        beside = names_beside(labels) if labels and labels.is_dir() else {}
+        return Marking(accuracy.metric_of(self.config.accuracy, signature.steps), self.classes(), beside)
 
     def _content(self, dataset: DataSet | None) -> tuple[Files, ...]:
         """Its folders. Its single files count by their content like any path."""
@@ -96,7 +121,8 @@ def _lack(dataset: DataSet | None, role: str) -> str:
 
 def bundled(bundle: Bundle) -> dict[str, Path]:
     """The samples that an output folder keeps, by their names there."""
-    small = sum(path.stat().st_size for path in bundle.paths("evaluation")) <= BUNDLED_BYTES
+    most = BUNDLED_FRAME_BYTES if bundle.signature.steps.frames else BUNDLED_BYTES
+    small = sum(path.stat().st_size for path in bundle.paths("evaluation")) <= most
     files = {
         f"bundle/data/{path.parent.name}/{path.name}": path
         for path in bundle.paths("held_out", *["evaluation"] * small)

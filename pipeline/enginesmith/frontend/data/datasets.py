@@ -17,11 +17,14 @@ from enginesmith.core import usercode
 from enginesmith.core.errors import ConfigError, EnginesmithError, brief, listing
 from enginesmith.core.records import Signature
 from enginesmith.core.samples import Arrays, joined
-from enginesmith.frontend.data import images, labels
+from enginesmith.frontend.data import images, labels, regions
+from enginesmith.frontend.data.classes import Marking
 from enginesmith.frontend.data.labels import Warn
 from enginesmith.frontend.sources.base import Preprocessor
+from enginesmith.measure.metrics import TALLIES
 
 MOST_FROM_A_FACTORY = 100_000  # so that an endless generator ends
+_PLACED = "COCO JSON or a folder of YOLO text files for boxes, or a folder of masks"
 _LABELLING = "An npz file holds labels in an array named `labels`, and a factory yields (inputs, labels) pairs"
 
 
@@ -42,7 +45,8 @@ def preprocessor(recipe: Preprocess | None, own: Preprocessor | None) -> Preproc
     if recipe is None:
         return own
     if recipe.factory is None:
-        return Preprocessor("images", functools.partial(images.convert, recipe), recipe.model_dump(exclude_none=True))
+        described = recipe.model_dump(exclude_none=True)
+        return Preprocessor("images", functools.partial(images.convert, recipe), described, recipe)
     function = usercode.resolve(recipe.factory)
 
     def convert(contents: list[Any], signature: Signature) -> Arrays:
@@ -51,12 +55,13 @@ def preprocessor(recipe: Preprocess | None, own: Preprocessor | None) -> Preproc
     return Preprocessor("either", convert, {"factory": recipe.factory})
 
 
-def items(dataset: DataSet, signature: Signature, warn: Warn = print, labelled: bool = True) -> Iterator[Item]:
+def items(
+    dataset: DataSet, signature: Signature, warn: Warn = print, labelled: bool = True, marking: Marking | None = None
+) -> Iterator[Item]:
     """Without `labelled`, labels are not read, so that faults in them do not matter."""
     if dataset.images or dataset.texts:
-        listed = _listed(dataset, warn, labelled)
-        keep = np.unique(np.linspace(0, len(listed) - 1, min(dataset.limit or len(listed), len(listed))).round())
-        return (listed[int(index)] for index in keep)  # spread out, since files are often sorted by class
+        listed = _listed(dataset, signature, warn, (marking or Marking()) if labelled else None)
+        return iter(regions.spread(listed, dataset.limit))
     if dataset.labels and labelled:
         warn(f"{dataset.labels} is not read: a labels file goes with images or texts. {_LABELLING}")
     if dataset.npz:
@@ -64,14 +69,16 @@ def items(dataset: DataSet, signature: Signature, warn: Warn = print, labelled: 
     return itertools.islice(_from_factory(str(dataset.factory), signature, labelled), dataset.limit)
 
 
-def advice(item: Item) -> str:
+def advice(item: Item, metric: str | None) -> str:
     """How this sample could have had a label."""
+    if metric in TALLIES and isinstance(item.content, Path):
+        return f"Give {_PLACED} as `labels`"
     if not isinstance(item.content, dict):
         return "Give a `labels` file" + (", or a folder for each class" if isinstance(item.content, Path) else "")
     return (f"Nothing reads {listing(item.unread)} of {item.origin}. " if item.unread else "") + _LABELLING
 
 
-def _listed(dataset: DataSet, warn: Warn, labelled: bool) -> list[Item]:
+def _listed(dataset: DataSet, signature: Signature, warn: Warn, marking: Marking | None) -> list[Item]:
     contents: list[Any]
     if dataset.images:
         contents = images.find(dataset.images)
@@ -81,13 +88,28 @@ def _listed(dataset: DataSet, warn: Warn, labelled: bool) -> list[Item]:
     if not contents:
         raise ConfigError(f"{dataset.images or dataset.texts} holds no {'images' if dataset.images else 'text'}")
     found: tuple[Any, int | None] | None = None
-    if labelled and dataset.labels:
+    if marking and dataset.labels and regions.are_placed(dataset.labels):
+        if not dataset.images or marking.metric == "top1":
+            raise ConfigError(
+                f"{dataset.labels}: JSON and folders hold the boxes or masks of photographs, for detections or "
+                "segments in wrap.after. For classes, give a CSV file with the columns file and label"
+            )
+        known = dataset.limit, marking, signature.steps.classes, warn
+        placed = regions.Reader(dataset.labels, dataset.images, contents, *known).read()
+        return [Item(path, str(path), label) for path, label in placed.items()]
+    if marking and dataset.labels:
+        if marking.metric in TALLIES:
+            raise ConfigError(f"{dataset.labels} gives no labels for {marking.metric}; give {_PLACED}")
         found = labels.from_csv(dataset.labels, keys, bool(dataset.images), warn), None
-    elif labelled and dataset.images:
+    elif marking and dataset.images and (marking.metric is None or _classifies(marking, signature)):
         found = labels.from_folders(keys, lambda text: warn(f"{dataset.images}: {text}"))
     marks, classes = found or (itertools.repeat(None), None)
     origins = map(str, contents) if dataset.images else (f"{dataset.texts}: '{text[:30]}'" for text in keys)
     return [Item(*fields, classes) for fields in zip(contents, origins, marks)]
+
+
+def _classifies(marking: Marking, signature: Signature) -> bool:
+    return marking.metric == "top1" and signature.steps.after != "embedding"
 
 
 def _from_npz(path: Path, signature: Signature, labelled: bool) -> Iterator[Item]:

@@ -54,7 +54,7 @@ def _label(text: str) -> Label:
 
 def from_csv(path: Path, keys: list[str], are_files: bool = True, warn: Warn = print) -> list[Label]:
     """The label of each key: a text, or an image's path."""
-    match = _matcher(keys, are_files)
+    match = matcher(keys, are_files)
     header, rows = _table(path, match)
     if header:
         label_at = _label_column(path, header, rows)
@@ -85,7 +85,7 @@ def from_csv(path: Path, keys: list[str], are_files: bool = True, warn: Warn = p
     return [found[index][0] for index in range(len(keys))]
 
 
-def _matcher(keys: list[str], are_files: bool) -> Matcher:
+def matcher(keys: list[str], are_files: bool) -> Matcher:
     """The keys that a cell may mean. It can give a path in part, in another case or without the extension."""
 
     def parts(name: str) -> tuple[str, ...]:
@@ -116,7 +116,7 @@ def _heading(cell: str) -> str:
     return re.sub(r"[\W_]", "", cell.lower())
 
 
-def _is_image(cell: str) -> bool:
+def is_image(cell: str) -> bool:
     return PurePosixPath(cell.lower()).suffix in SUFFIXES
 
 
@@ -183,7 +183,7 @@ def _key_column(path: Path, header: list[str], rows: list[Row], label_at: int, m
 
 
 def _unnamed_columns(path: Path, rows: list[Row], match: Matcher, warn: Warn) -> tuple[int, int]:
-    samples = [at for at, (_, cells) in enumerate(rows) if match(cells[0]) or _is_image(cells[0])]
+    samples = [at for at, (_, cells) in enumerate(rows) if match(cells[0]) or is_image(cells[0])]
     filled = {column for at in samples for column, cell in enumerate(rows[at][1]) if cell}
     if len(filled) != 2:
         raise ConfigError(

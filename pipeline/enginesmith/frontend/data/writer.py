@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,25 +13,34 @@ import numpy as np
 
 from enginesmith.config.schema import DataSet, Preprocess
 from enginesmith.core import usercode
-from enginesmith.core.errors import ConfigError, EnginesmithError
+from enginesmith.core.errors import ConfigError, EnginesmithError, listing
 from enginesmith.core.records import PreparedSet, Signature
 from enginesmith.core.samples import Arrays, Sample, SampleSet, corner, generate, joined, point_of, within
 from enginesmith.frontend.data import datasets, images
+from enginesmith.frontend.data.classes import Marking
 from enginesmith.frontend.data.datasets import Item
+from enginesmith.frontend.data.marks import Marks
 from enginesmith.frontend.data.variety import Variety
+from enginesmith.frontend.wrap.framing import Span
 from enginesmith.jobs import workers
 
 HOLD_OUT_EVERY, MOST_HELD_OUT = 5, 64
 SYNTHETIC = {"calibration": 24, "held_out": 8}
 _LARGEST_BATCH = 8
+_HELD_OUT_PIXELS, _FEWEST_HELD_OUT = 20 << 20, 8  # of frames, since every output folder keeps them
 
 
 class Writer:
     def __init__(
-        self, subject: Any, signature: Signature, folder: Path, recipe: Preprocess | None, has_metric: bool
+        self, subject: Any, signature: Signature, folder: Path, recipe: Preprocess | None, marking: Marking
     ) -> None:
-        self.subject, self.signature, self.folder, self.has_metric = subject, signature, folder, has_metric
-        self.preprocessor = datasets.preprocessor(recipe, subject.source.preprocessor)
+        self.subject, self.signature, self.folder, self.marking = subject, signature, folder, marking
+        own = subject.source.preprocessor
+        if own and signature.steps.after in ("detections", "segments"):
+            recipe = recipe or own.recipe  # which says where the photograph lies, as the library's own code does not
+        self.preprocessor = datasets.preprocessor(recipe, own)
+        self.recipe = recipe if recipe and not recipe.factory else None
+        self.marks, self.scaled = Marks(marking.metric, signature.steps, self._spans), list[str]()
         self.result, self.variety = PreparedSet(), Variety()
         self.extents: dict[str, tuple[float, float]] = {}
         first = self.signature.inputs[0].shape[:1]
@@ -43,9 +53,13 @@ class Writer:
         held: list[Item] = []
 
         def rest() -> Iterator[Item]:
+            pixels = 0
             for index, item in enumerate(datasets.items(dataset, self.signature, labelled=False)):
-                if index % HOLD_OUT_EVERY == 1 and len(held) < MOST_HELD_OUT:
+                most = MOST_HELD_OUT if pixels < _HELD_OUT_PIXELS else _FEWEST_HELD_OUT
+                if index % HOLD_OUT_EVERY == 1 and len(held) < most:
                     held.append(item)
+                    if self.signature.steps.frames and isinstance(item.content, Path):
+                        pixels += math.prod(self._form(item))
                 else:
                     yield item
 
@@ -53,11 +67,11 @@ class Writer:
         if not held:
             raise ConfigError("data.calibration has fewer than 2 samples; give a hundred or more")
         self.write("held_out", held)
-        self.result.warnings += self.variety.warnings()
+        self.result.warnings += self.variety.warnings() + self._scaling("calibration")
 
     def evaluate(self, dataset: DataSet) -> None:
         """The evaluation set, whose samples all have a label or all have none."""
-        items = datasets.items(dataset, self.signature, self.result.warnings.append)
+        items = datasets.items(dataset, self.signature, self.result.warnings.append, marking=self.marking)
         if (first := next(items, None)) is None:
             raise ConfigError("data.evaluation has no samples")
 
@@ -71,9 +85,31 @@ class Writer:
                 yield item
 
         self.write("evaluation", alike())
-        if first.label is None and (first.unread or not self.has_metric):
-            result = "accuracy.metric gets none" if self.has_metric else "max_drop could not be applied"
-            self.result.warnings.append(f"data.evaluation has no labels, so {result}. {datasets.advice(first)}")
+        self.result.warnings += self._scaling("evaluation") + self.marks.warnings()
+        if first.label is None and (first.unread or self.marking.metric):
+            result = "max_drop could not be applied" if self.marking.metric else "accuracy.metric gets none"
+            advice = datasets.advice(first, self.marking.metric)
+            self.result.warnings.append(f"data.evaluation has no labels, so {result}. {advice}")
+
+    def _scaling(self, role: str) -> list[str]:
+        if not self.scaled:
+            return []
+        return [f"data.{role}: the sizes of {listing(self.scaled, 2)} are outside `dims`, so they were scaled to fit"]
+
+    def _form(self, item: Item) -> list[Any]:
+        """Only samples of one form share a batch."""
+        if isinstance(item.content, dict):
+            return [array.shape for array in item.content.values()]
+        varies = self.signature.steps.frames or (self.recipe and self.recipe.max_size)
+        return [span.canvas for span in self._spans(item)] if varies and isinstance(item.content, Path) else []
+
+    def _spans(self, item: Item) -> tuple[Span, Span]:
+        if not self.recipe and not self.signature.steps.frames:
+            raise ConfigError(
+                "data.preprocess: nothing says where a photograph lies in the model's input, so its boxes or mask "
+                "cannot follow it there; give keys such as resize or letterbox, and no factory"
+            )
+        return images.spans(self.recipe, images.measure(item.content)[0], self.signature)
 
     def synthesise(self) -> None:
         rng, point = np.random.default_rng(3), corner(self.signature.dims, "opt")
@@ -89,7 +125,7 @@ class Writer:
         usable = [size for size in self.sizes if int(size) <= _LARGEST_BATCH] or self.sizes[:1]
         # Judging sets come in several batch sizes, so that an engine which is wrong at one of them shows.
         cycle = [usable[:2][-1]] if role == "calibration" else [usable[-1], usable[0], usable[(len(usable) - 1) // 3]]
-        for group in _groups(items, itertools.cycle(map(int, cycle))):
+        for group in _groups(items, itertools.cycle(map(int, cycle)), self._form):
             sample = Sample(self._inputs(group, role), kind=role)
             if role != "calibration":
                 try:
@@ -97,9 +133,7 @@ class Writer:
                 except Exception as error:
                     raise EnginesmithError(f"the model fails on {group[0].origin}: {usercode.blamed(error)}") from error
             if group[0].label is not None:
-                labels = [item.label for item in group]
-                sample.labels = np.stack(labels) if self.by_row else np.atleast_1d(labels[0])
-                self._check_labels(sample, group)
+                sample.labels, self.result.labelled = self.marks.of(group, sample.outputs, self.by_row), True
             saved.add(sample)
             self.result.counts[role] = self.result.counts.get(role, 0) + len(group)
             workers.progress(f"{role.replace('_', '-')}: {self.result.counts[role]} samples")
@@ -111,7 +145,9 @@ class Writer:
             given = joined(contents) if self.by_row else contents[0]
         elif isinstance(contents[0], Path):
             opened = [images.read(path, self.result.white) for path in contents]
-            given, blank = self._preprocessed(opened, "images", origin), list(map(images.is_blank, opened))
+            blank = list(map(images.is_blank, opened))
+            frames = self.signature.steps.frames
+            given = self._frames(opened, contents) if frames else self._preprocessed(opened, "images", origin)
         else:
             given = self._preprocessed(contents, "texts", origin)
         inputs = {}
@@ -146,6 +182,11 @@ class Writer:
             raise ConfigError(f"{origin}: its sizes {point} are outside `dims`")
         return inputs
 
+    def _frames(self, opened: list[Any], paths: list[Path]) -> Arrays:
+        frames = np.stack([images.frame(image, self.signature) for image in opened])
+        self.scaled += [path.name for path, image in zip(paths, opened) if image.size[::-1] != frames.shape[1:3]]
+        return {self.signature.inputs[0].name: frames}
+
     def _preprocessed(self, contents: list[Any], kind: str, origin: str) -> Arrays:
         if self.preprocessor is None or self.preprocessor.takes not in (kind, "either"):
             keys = "its resize, mean and std, or a factory" if kind == "images" else "a factory that tokenises one text"
@@ -159,31 +200,8 @@ class Writer:
         self.result.preprocess = self.preprocessor.description
         return inputs
 
-    def _check_labels(self, sample: Sample, group: list[Item]) -> None:
-        self.result.labelled = True
-        if self.has_metric:
-            return
-        scores, labels = next(iter(sample.outputs.values())), np.asarray(sample.labels)
-        if scores.ndim != 2 or labels.ndim != 1:
-            raise ConfigError(
-                "top-1 needs a first output of [samples, classes] and one label a sample; give accuracy.metric"
-            )
-        if group[0].classes not in (None, scores.shape[1]):
-            raise ConfigError(
-                f"data.evaluation has {group[0].classes} class folders and the model {scores.shape[1]} classes, so "
-                "their order gives no labels; name the folders by class number, or give `labels`"
-            )
-        for item in group:
-            if isinstance(item.label, str) or item.label % 1 or not 0 <= item.label < scores.shape[1]:
-                raise ConfigError(
-                    f"{item.origin}: the label '{item.label}' is no class number from 0 to {scores.shape[1] - 1}"
-                )
 
-
-def _groups(items: Iterable[Item], sizes: Iterator[int]) -> Iterator[list[Item]]:
-    def form(item: Item) -> Any:
-        return [array.shape for array in item.content.values()] if isinstance(item.content, dict) else None
-
+def _groups(items: Iterable[Item], sizes: Iterator[int], form: Callable[[Item], object]) -> Iterator[list[Item]]:
     for _, alike in itertools.groupby(items, form):
         while group := list(itertools.islice(alike, next(sizes))):
             yield group
