@@ -11,7 +11,6 @@ from enginesmith.core.records import Verdict
 from enginesmith.core.samples import corner, describe
 from enginesmith.core.targets import Setup
 from enginesmith.jobs import workers
-from enginesmith.measure.accuracy import Scores
 from enginesmith.measure.bundle import JUDGING, Bundle
 from enginesmith.measure.comparison import Comparison, Run
 
@@ -35,14 +34,16 @@ def verify_artifact(artifact: Path, setup: Setup, bundle: Bundle) -> Verdict:
 
 
 def verify(run: Run, bundle: Bundle, precision: Precision) -> Verdict:
-    comparison = Comparison(
-        bundle.limits(precision), bundle.signature, Scores(bundle.accuracy) if bundle.scored else None
-    )
+    bundle, notes = bundle.on_this_host()
+    comparison = Comparison(bundle.limits(precision), bundle.signature, bundle.scores())
     comparison.run(run, bundle.samples())
     for done, sample in enumerate(bundle.data(*JUDGING), 1):
         comparison.run(run, [sample])
         workers.progress(f"{done} batches")
     verdict = comparison.verdict()
+    verdict.parity.notes += notes
+    if bundle.scored and not verdict.failure and verdict.accuracy.drop is None:
+        verdict.parity.notes.append("no labelled sample lies within this target's `dims`, so max_drop was not applied")
     ends = [corner(bundle.signature.dims, "min"), corner(bundle.signature.dims, "max")]
     if not verdict.failure and (unproven := [describe(end) for end in ends if end not in verdict.parity.shapes]):
         verdict.parity.notes.append(f"the folder has no data to compare values at {listing(unproven)}; deploy again")

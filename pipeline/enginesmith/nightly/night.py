@@ -21,6 +21,7 @@ from enginesmith.core.records import Report, TargetReport
 from enginesmith.jobs.job import Place
 from enginesmith.jobs.run import Progress, Run, started
 from enginesmith.jobs.workers import Pool
+from enginesmith.measure.accuracy import is_own
 from enginesmith.measure.bundle import Bundle
 from enginesmith.nightly import gates, store, summaries
 from enginesmith.nightly.cluster import Cluster, connected
@@ -80,7 +81,7 @@ class Night:
 
     def _place(self, run: Run, config: Config, target: Target) -> Place:
         """A metric is the user's code, and only the real engine shows what a CPU's lower precisions do to it."""
-        if self.cluster is None or (config.accuracy.metric and target.device_kind == "cpu"):
+        if self.cluster is None or (is_own(config.accuracy) and target.device_kind == "cpu"):
             return run
         return Node(run, self.cluster, kind) if (kind := self.cluster.kind_for(target)) else run
 

@@ -116,6 +116,7 @@ def _build(
     report.model_hash = exported.files.under(GRAPH, f"{GRAPH}.data", *GENERATED).digest
     report.warnings += [*filter(None, [run.cache.warning]), *known.warnings]
     _check_against(config, known)
+    report.classes = data.classes()
     done.files |= exported.files.paths("bundle/")
     reduced = {repr(form) for target in targets if (form := backends.form(target)).graph != "float"}
     run.scheduler.shares = len(reduced) or 1  # each has a search of its own, and a single one wants every core

@@ -17,6 +17,7 @@ from enginesmith.core.targets import Setup
 from enginesmith.jobs.job import Job, Needs, Place
 from enginesmith.jobs.run import Run
 from enginesmith.measure import timing, verify
+from enginesmith.measure.accuracy import is_own
 from enginesmith.measure.bundle import GENERATED, JUDGING, Bundle
 from enginesmith.stages import servers, tuning
 from enginesmith.stages.results import Results
@@ -75,7 +76,7 @@ class Verify(Job[Verdict]):
     host: Capability
 
     def needs(self) -> Needs:
-        alone, own_code = bool(self.host.hardware), bool(self.bundle.accuracy.metric)  # a card's memory is not counted
+        alone, own_code = bool(self.host.hardware), is_own(self.bundle.accuracy)  # a card's memory is not counted
         return Needs(servers.RUNTIME, Verdict, rank=5, alone=alone, user_code=own_code, processor=True, proof=True)
 
     def run(self, folder: Path) -> Verdict:

@@ -14,6 +14,7 @@ from enginesmith.core.storage import Files
 from enginesmith.core.targets import Setup
 from enginesmith.jobs.job import Job, Needs
 from enginesmith.jobs.run import Run
+from enginesmith.measure.accuracy import is_own
 from enginesmith.measure.bundle import GENERATED, JUDGING, Bundle
 from enginesmith.stages import servers, tuning
 from enginesmith.stages.results import Results
@@ -97,7 +98,7 @@ class Compare(Job[Verdict]):
     bundle: Bundle
 
     def needs(self) -> Needs:
-        own_code = bool(self.bundle.accuracy.metric)
+        own_code = is_own(self.bundle.accuracy)
         return Needs(servers.GRAPH, Verdict, rank=6, user_code=own_code, processor=True, proof=True)
 
     def run(self, folder: Path) -> Verdict:

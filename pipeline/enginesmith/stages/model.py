@@ -12,6 +12,7 @@ from enginesmith.config.schema import Export as ExportOptions
 from enginesmith.core.errors import EnginesmithError
 from enginesmith.core.records import Exported, Part, Point, PreparedSet, Record, Repair, Signature, Timing
 from enginesmith.core.storage import Files
+from enginesmith.frontend.data.classes import Marking
 from enginesmith.jobs.cache import Entry
 from enginesmith.jobs.job import Job, Needs, R
 from enginesmith.jobs.run import Run
@@ -182,7 +183,7 @@ class Prepare(Answering[PreparedSet]):
     data: tuple[Files, ...]
     preprocess: Preprocess | None
     parts: Mapping[str, list[Part]]
-    has_metric: bool = False
+    marking: Marking
     least_white: int = 0
 
     def needs(self) -> Needs:
@@ -191,7 +192,7 @@ class Prepare(Answering[PreparedSet]):
     def run(self, folder: Path) -> PreparedSet:
         from enginesmith.frontend.data import job, writer
 
-        saving = writer.Writer(self.subject(), self.signature, folder, self.preprocess, self.has_metric)
+        saving = writer.Writer(self.subject(), self.signature, folder, self.preprocess, self.marking)
         return job.prepare(saving, self.role, self.dataset, self.parts, self.least_white)
 
 
