@@ -13,6 +13,7 @@ from enginesmith.core.errors import EnginesmithError, listing
 from enginesmith.core.records import Signature
 from enginesmith.core.samples import Arrays
 from enginesmith.core.targets import Dim
+from enginesmith.frontend.sources import recipes
 from enginesmith.frontend.sources.base import DEFAULT_BATCH, Preprocessor, Source, from_hub, hub_cause, normalised_range
 
 try:
@@ -48,6 +49,7 @@ def load(name: str, config: Blueprint) -> Source:
     if not config.model.method and ("use_cache" in parameters or getattr(settings, "use_cache", False)):
         source.call_args["use_cache"] = False
     source.dims["batch"] = DEFAULT_BATCH
+    source.classes = _classes(settings)
     if "input_ids" in parameters:
         _text(source, name, location, parameters)
     if "pixel_values" in parameters:
@@ -62,6 +64,14 @@ def load(name: str, config: Blueprint) -> Source:
         source.inputs["decoder_input_ids"] = _tokens(settings.get_text_config(decoder=True), "decoder_length")
         source.dims["decoder_length"] = Dim(min=1, opt=[8], max=32)
     return source
+
+
+def _classes(settings: Any) -> list[str]:
+    """A model that names none has LABEL_0, LABEL_1 and so on."""
+    named = getattr(settings, "id2label", None) or {}
+    if all(name == f"LABEL_{index}" for index, name in named.items()):
+        return []
+    return [str(named.get(index, index)) for index in range(max(named) + 1)]
 
 
 def _tokens(settings: Any, length: str) -> Input:
@@ -123,4 +133,4 @@ def _vision(source: Source, name: str, location: dict[str, Any]) -> None:
             pixels = torch.nn.functional.interpolate(pixels, fitted, mode="bilinear", antialias=True)
         return {"pixel_values": pixels.numpy()}
 
-    source.preprocessor = Preprocessor("images", convert, processor.to_dict())
+    source.preprocessor = Preprocessor("images", convert, processor.to_dict(), recipes.of_processor(processor))

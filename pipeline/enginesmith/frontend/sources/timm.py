@@ -12,6 +12,7 @@ from enginesmith.config.schema import Blueprint, Input
 from enginesmith.core.errors import ConfigError, suggest
 from enginesmith.core.records import Signature
 from enginesmith.core.samples import Arrays
+from enginesmith.frontend.sources import recipes
 from enginesmith.frontend.sources.base import DEFAULT_BATCH, Preprocessor, Source, from_hub, normalised_range
 
 
@@ -41,5 +42,22 @@ def load(name: str, config: Blueprint) -> Source:
     parameter = next(iter(inspect.signature(source.module.forward).parameters))
     source.inputs = {parameter: Input(shape=["batch", channels, height, width], range=bounds)}
     source.dims = {"batch": DEFAULT_BATCH}
-    source.preprocessor = Preprocessor("images", convert, recipe)
+    sides = config.inputs.get(parameter, source.inputs[parameter]).shape[-2:]
+    fixed = sides if len(sides) == 2 and all(isinstance(side, int) for side in sides) else (height, width)
+    own = timm.data.create_transform(**recipe | {"input_size": (channels, *fixed)})
+    source.preprocessor = Preprocessor("images", convert, recipe, recipes.of_compose(own, channels))
+    if not config.model.checkpoint:  # which may have been trained on other classes
+        source.classes = _classes(source.module)
     return source
+
+
+def _classes(module: Any) -> list[str]:
+    settings, count = module.pretrained_cfg, getattr(module, "num_classes", None)
+    if count != settings.get("num_classes"):
+        return []
+    if isinstance(names := settings.get("label_names"), list):
+        return list(map(str, names))
+    if not (subset := timm.data.infer_imagenet_subset(settings)):
+        return []
+    known = timm.data.ImageNetInfo(subset)
+    return [known.index_to_description(index).partition(",")[0] for index in range(known.num_classes())]

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from torchvision import models
 
-from enginesmith.config.schema import Blueprint, Input
+from enginesmith.config.schema import Blueprint, Input, Preprocess
 from enginesmith.core.errors import ConfigError, suggest
 from enginesmith.core.records import Signature
 from enginesmith.core.samples import Arrays, corner
+from enginesmith.frontend.sources import recipes
 from enginesmith.frontend.sources.base import DEFAULT_BATCH, Preprocessor, Source, from_hub, normalised_range
 
 # By the sub-package that a builder lives in: the shape of each input where the weights' transform does not say.
@@ -56,5 +57,17 @@ def load(name: str, config: Blueprint) -> Source:
 
     if transform and task not in ("optical_flow", "video"):
         settings = {key: value for key, value in vars(transform).items() if key[0] != "_" and key != "training"}
-        source.preprocessor = Preprocessor("images", convert, {"transform": type(transform).__name__, **settings})
+        described = {"transform": type(transform).__name__, **settings}
+        source.preprocessor = Preprocessor("images", convert, described, _recipe(source.module, transform))
+    if weights and not config.model.checkpoint and not args.keys() & {"num_classes", "weights"}:
+        source.classes = list(weights.meta.get("categories", ()))
     return source
+
+
+def _recipe(module: Any, preset: Any) -> Preprocess | None:
+    """Segmenters and most detectors have none, since they take photographs of any shape as they are."""
+    if hasattr(preset, "crop_size"):
+        return recipes.of_preset(preset, resize=preset.resize_size, crop=preset.crop_size)
+    if fixed := getattr(getattr(module, "transform", None), "fixed_size", None):
+        return Preprocess(resize=list(fixed[::-1]), antialias=False)
+    return None
