@@ -12,6 +12,7 @@ from enginesmith.core.errors import ConfigError, EnginesmithError
 from enginesmith.core.records import Record
 from enginesmith.frontend.sources import ranges
 from enginesmith.frontend.sources.base import DEFAULT_BATCH
+from enginesmith.frontend.sources.recognition import Recognised, recognise
 
 
 class Description(Record):
@@ -24,6 +25,7 @@ class Description(Record):
     preprocess: dict[str, Any] = {}
     no_weights: str | None = None
     needs_args: str | None = None
+    steps: Recognised = Recognised()
 
 
 def describe(config: Blueprint) -> Description:
@@ -46,13 +48,15 @@ def describe(config: Blueprint) -> Description:
             if config.model.kind != "factory" or (isinstance(error, ConfigError) and "model.args" not in str(error)):
                 raise
             return Description(needs_args=str(error), unknown_inputs=["x"])
+        result.steps = recognise(source, config)
         names = [] if source.inputs else _parameters(source.module)
         if len(names) == 1 and (guess := _guess(source.module, names[0])):
             source.inputs, source.dims, result.guessed = {names[0]: guess}, {"batch": DEFAULT_BATCH}, True
         else:
             result.unknown_inputs = names
     result.inputs = {name: spec.model_dump(mode="json", exclude_none=True) for name, spec in source.inputs.items()}
-    for size in (size for spec in source.inputs.values() for size in spec.shape if isinstance(size, str)):
+    sizes = [size for spec in source.inputs.values() for size in spec.shape if isinstance(size, str)]
+    for size in sizes + (["height", "width"] if result.steps.wrap.get("before") else []):
         dim = source.dims.get(size)
         result.dims[size] = {"min": dim.min, "opt": dim.opt[0], "max": dim.max} if dim else None
     if source.preprocessor:

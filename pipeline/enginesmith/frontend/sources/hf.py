@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from enginesmith.config.schema import Blueprint, Input
+from enginesmith.config.steps import Embedding
 from enginesmith.core import host
 from enginesmith.core.errors import EnginesmithError, listing
 from enginesmith.core.records import Signature
@@ -21,6 +22,8 @@ try:
 except ImportError as error:
     raise EnginesmithError(f"hf: sources need the hf extra: {host.install_command('transformers')}") from error
 
+LONGEST_EMBEDDED = 512  # tokens, unless `dims` asks for more: the longest text is verified, in a full batch
+
 
 def load(name: str, config: Blueprint) -> Source:
     args = dict(config.model.args)
@@ -31,6 +34,11 @@ def load(name: str, config: Blueprint) -> Source:
         advice = "model.source takes a model's id on the hub, or a folder that save_pretrained wrote"
         raise EnginesmithError(f"cannot read the configuration of hf:{name} ({hub_cause(error)}). {advice}") from error
     kind = getattr(transformers, (settings.architectures or ["AutoModel"])[0], transformers.AutoModel)
+    embedding = config.wrap.step and config.wrap.step.embedding
+    if embedding and not config.model.method and not config.model.until:
+        # The tokens' vectors come from the network without its head, and from the encoder alone.
+        encodes = type(settings) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
+        kind = transformers.AutoModelForTextEncoding if encodes else transformers.AutoModel
     untrained: list[str] = []
 
     def create(pretrained: bool) -> Any:
@@ -39,7 +47,7 @@ def load(name: str, config: Blueprint) -> Source:
         module, loaded = kind.from_pretrained(
             name, config=settings, dtype=torch.float32, output_loading_info=True, **location
         )
-        untrained.extend(sorted(loaded["missing_keys"]))
+        untrained.extend(sorted(key for key in loaded["missing_keys"] if not (embedding and "pooler." in key)))
         return module
 
     source = from_hub(config, create)
@@ -51,7 +59,7 @@ def load(name: str, config: Blueprint) -> Source:
     source.dims["batch"] = DEFAULT_BATCH
     source.classes = _classes(settings)
     if "input_ids" in parameters:
-        _text(source, name, location, parameters)
+        _text(source, name, location, parameters, embedding)
     if "pixel_values" in parameters:
         _vision(source, name, location)
     if "input_values" in parameters:
@@ -87,23 +95,52 @@ def _companion(loader: Any, name: str, location: dict[str, Any]) -> Any:
         return None
 
 
-def _text(source: Source, name: str, location: dict[str, Any], parameters: Any) -> None:
-    settings = source.module.config.get_text_config()
-    tokenizer = _companion(transformers.AutoTokenizer, name, location)
+def tokenizer_of(name: str, location: dict[str, Any]) -> Any:
+    return _companion(transformers.AutoTokenizer, name, location)
+
+
+def image_processor(name: str, location: dict[str, Any]) -> Any:
+    return _companion(transformers.AutoImageProcessor, name, location)
+
+
+def longest_text(settings: Any, tokenizer: Any) -> int:
+    limits = getattr(settings, "max_position_embeddings", None), getattr(tokenizer, "model_max_length", None)
+    return min((int(limit) for limit in limits if limit and 0 < limit < 2**31), default=LONGEST_EMBEDDED)
+
+
+def lengths(longest: int) -> Dim:
+    return Dim(min=1, opt=[min(32, longest)], max=longest)
+
+
+def _embedder(source: Source, name: str, location: dict[str, Any], step: Embedding) -> Any:
+    from enginesmith.frontend.sources import sentences
+
+    found = sentences.read(name, location)
+    if found and (found.beyond or found.step != step):
+        theirs = listing(found.beyond) or f"pooling: {found.step.pooling}, normalize: {found.step.normalize}".lower()
+        source.warnings.append(f"the embeddings are not those of sentence-transformers, whose hf:{name} has {theirs}")
+    return found
+
+
+def _text(source: Source, name: str, location: dict[str, Any], parameters: Any, embedding: Embedding | None) -> None:
+    settings, tokenizer = source.module.config.get_text_config(), tokenizer_of(name, location)
     source.inputs["input_ids"] = _tokens(settings, "length")
     extras = {"attention_mask": 1, "token_type_ids": getattr(settings, "type_vocab_size", 1) - 1}
     for key, top in extras.items():
         if key in parameters and top > 0 and (tokenizer is None or key in tokenizer.model_input_names):
             source.inputs[key] = Input(shape=["batch", "length"], dtype="int64", range=(0, top))
     longest = min(getattr(settings, "max_position_embeddings", 128), 128)
-    source.dims["length"] = Dim(min=1, opt=[min(32, longest)], max=longest)
+    if embedder := embedding and _embedder(source, name, location, embedding):
+        longest = min(embedder.longest or longest_text(settings, tokenizer), LONGEST_EMBEDDED)
+    source.dims["length"] = lengths(longest)
 
     def convert(texts: list[Any], signature: Signature) -> Arrays:
+        texts = [embedder.prepared(text) for text in texts] if embedder else texts
         size = next(spec for spec in signature.inputs if spec.name == "input_ids").shape[1]
-        lengths = signature.dims[size].sizes if isinstance(size, str) else range(size, size + 1)
-        needed = max(map(len, tokenizer(texts, truncation=True, max_length=lengths[-1])["input_ids"]))
+        allowed = signature.dims[size].sizes if isinstance(size, str) else range(size, size + 1)
+        needed = max(map(len, tokenizer(texts, truncation=True, max_length=allowed[-1])["input_ids"]))
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-        length = next(length for length in lengths if length >= needed)
+        length = next(length for length in allowed if length >= needed)
         return dict(tokenizer(texts, truncation=True, padding="max_length", max_length=length, return_tensors="np"))
 
     if tokenizer is not None:
@@ -113,7 +150,7 @@ def _text(source: Source, name: str, location: dict[str, Any], parameters: Any) 
 def _vision(source: Source, name: str, location: dict[str, Any]) -> None:
     from PIL import Image
 
-    processor = _companion(transformers.AutoImageProcessor, name, location)
+    processor = image_processor(name, location)
     settings = getattr(source.module.config, "vision_config", source.module.config)
     if processor is None:
         if isinstance(side := getattr(settings, "image_size", None), int):

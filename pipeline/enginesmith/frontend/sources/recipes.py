@@ -79,15 +79,15 @@ def of_processor(processor: Any) -> Preprocess | None:
     return recipe if recipe and all(_agrees(recipe, processor, pixels) for pixels in probes) else None
 
 
-def near_processor(processor: Any, height: int, width: int, whole: bool) -> Preprocess | None:
+def near_processor(processor: Any, sides: list[int], whole: bool) -> Preprocess | None:
     """Its colours at one fixed size, which a photograph is fitted into `whole`, or else stretched to."""
-    if not (recipe := _valid(resize=[height, width], **_colours(processor))):
+    if not (recipe := _valid(resize=sides, **_colours(processor))):
         return None
-    flat = Image.new("RGB", (width, height), (30, 120, 220))
+    flat = Image.new("RGB", (sides[1], sides[0]), (30, 120, 220))
     theirs = processor(flat, return_tensors="np")["pixel_values"][0]
     if theirs.ndim != 3 or len(theirs) != 3 or not _close(recipe, np.asarray(flat)[:1, :1], theirs[:, :1, :1]):
         return None
-    return recipe.model_copy(update={"resize": None, "letterbox": [height, width]}) if whole else recipe
+    return recipe.model_copy(update={"resize": None, "letterbox": sides}) if whole else recipe
 
 
 def _agrees(recipe: Preprocess, processor: Any, pixels: Any) -> bool:
