@@ -150,3 +150,24 @@ def test_plugins_are_packaged_with_the_flags_that_load_them(folder, tmp_path):  
     assert [
         Path(path).read_text() for path in plugins.removeprefix("--backend-config=tensorrt,plugins=").split(";")
     ] == ["a", "b"]
+
+
+def test_chosen_and_tuned_threads_reach_both_servers(folder, parsed, tmp_path):  # noqa: F811
+    import openvino
+
+    assert not parameters(parsed(serving.triton_config("net", record("onnxruntime"), PLAIN)))
+    for backend, key in (("onnxruntime", "intra_op_thread_count"), ("openvino", "INFERENCE_NUM_THREADS")):
+        config = parsed(serving.triton_config("net", record(backend, options={"threads": 3}), PLAIN))
+        assert parameters(config)[key] == "3"
+    folder.edit("openvino-fp32", tuning={"options": {"threads": 1}, "cpu": {"model": "another"}})
+    serving.package(folder.path, tmp_path / "models", "ovms", "openvino-fp32")
+    (entry,) = json.loads((tmp_path / "models/config.json").read_text())["model_config_list"]
+    served = openvino.compile_model(tmp_path / "models/net/1/model.xml", "CPU", entry["config"]["plugin_config"])
+    assert served.get_property("INFERENCE_NUM_THREADS") == 1
+
+
+@pytest.mark.parametrize(("after", "label_file"), [(None, serving.CLASSES), ("top_k", "")])
+def test_class_names_stay_text_and_label_only_an_output_by_class(parsed, after, label_file):
+    names, signature = ['a "b"', "c\n}", "é\\"], Signature.model_validate(dict(PLAIN) | {"steps": {"after": after}})
+    config = parsed(serving.triton_config("net", record("onnxruntime"), signature, names))
+    assert json.loads(parameters(config)["classes"]) == names and config.output[0].label_filename == label_file

@@ -47,17 +47,24 @@ def _parameter(key: str, value: str) -> str:
     return f'parameters {{ key: "{key}" value {{ string_value: "{value}" }} }}'
 
 
+def _threads(key: str, setup: Setup) -> list[str]:
+    """With none chosen, the runtime counts the server's own cores."""
+    return [_parameter(key, str(setup.options.threads))] if setup.options.threads and setup.device_kind == "cpu" else []
+
+
 def _onnxruntime(target: TargetReport, setup: Setup, signature: Signature) -> Terms:
     parts = [f"graph {{ level: {level} }}"] if (level := _LEVELS[setup.options.optimization_level]) else []
     if setup.device_kind == "cuda":  # left alone, the provider rounds FP32 products to TF32
         tf32 = f'parameters {{ key: "use_tf32" value: "{int(setup.options.tf32)}" }}'
         parts.append(f'execution_accelerators {{ gpu_execution_accelerator {{ name: "cuda" {tf32} }} }}')
-    return Terms([f"optimization {{ {' '.join(parts)} }}"] if parts else [])
+    lines = [f"optimization {{ {' '.join(parts)} }}"] if parts else []
+    return Terms(lines + _threads("intra_op_thread_count", setup))
 
 
 def _openvino(target: TargetReport, setup: Setup, signature: Signature) -> Terms:
     """With a max_batch_size, this back end fixes the model at that batch, and refuses or pads every smaller one."""
     found = Terms([_parameter("TARGET_DEVICE", setup.device.upper().replace(":", "."))], batches=False)
+    found.lines += _threads("INFERENCE_NUM_THREADS", setup)
     verified = target.runtime.get("computes_in", "f32")
     if verified == "bf16":
         found.lines.append(_parameter("HINT_BF16", "YES"))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import shutil
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from enginesmith.runtime import ranking
 from enginesmith.runtime.engine import check_files, host_reports, read_report, settings_of
 
 SERVERS = ("triton", "ovms")
+CLASSES = "classes.txt"
 
 
 class Manifest(Stored):
@@ -28,6 +30,8 @@ class Manifest(Stored):
     hardware: str | None
     versions: dict[str, str | None]
     signature: Signature
+    classes: list[str] = []
+    """The name of each label."""
     files: dict[str, str]
     plugins: list[str] = []
     """Those of the files that the server must load first."""
@@ -43,7 +47,13 @@ def _quoted(text: str) -> str:
     return '"' + "".join(escaped) + '"'
 
 
-def triton_config(name: str, target: TargetReport, signature: Signature) -> str:
+def _scores_by_class(signature: Signature, classes: Sequence[str]) -> str | None:
+    """The output whose positions are classes, which is what Triton's label files name. Those of a step are ranks."""
+    fitting = [spec.name for spec in signature.outputs if spec.shape[1:] == [len(classes)] and "float" in spec.dtype]
+    return fitting[0] if len(fitting) == 1 and not signature.steps.after else None
+
+
+def triton_config(name: str, target: TargetReport, signature: Signature, classes: Sequence[str] = ()) -> str:
     """`signature` is the model's. The target's `runtime` has what the engine's own file said of its tensors."""
     settings, told = settings_of(target), target.runtime
     ranges = signature.narrowed(settings.dims)
@@ -64,6 +74,7 @@ def triton_config(name: str, target: TargetReport, signature: Signature) -> str:
         kind = f"TYPE_{dtype.replace('bfloat', 'bf').replace('float', 'fp').upper()}"
         rest = f"dims: {dims or '[1] reshape { shape: [] }'}"
         rest += " is_shape_tensor: true" if spec.name in told.get("shape_tensors", ()) else ""
+        rest += f' label_filename: "{CLASSES}"' if spec.name == _scores_by_class(signature, classes) else ""
         return f"{side} {{ name: {_quoted(spec.name)} data_type: {kind} {rest} }}"
 
     lines = [
@@ -77,6 +88,9 @@ def triton_config(name: str, target: TargetReport, signature: Signature) -> str:
     lines += ["dynamic_batching {}"] if batched else []
     profiles = f" profile: {json.dumps([str(index) for index in range(terms.profiles)])}" * (terms.profiles > 1)
     lines.append(f"instance_group {{ kind: {'KIND_GPU' if settings.device_kind == 'cuda' else 'KIND_CPU'}{profiles} }}")
+    if classes:  # back ends pass over a parameter that they do not know, and clients read it with the model's config
+        names = _quoted(json.dumps(list(classes), ensure_ascii=False))
+        lines.append(f'parameters {{ key: "classes" value {{ string_value: {names} }} }}')
     return "\n".join([*lines, *terms.lines]) + "\n"
 
 
@@ -128,8 +142,11 @@ def package(folder: Path, out: Path, server: str, name: str | None = None, allow
             shutil.copyfile(folder / file, version / Path(file).name.replace(".engine", ".plan"))
         terms = triton.terms(target, settings_of(target), signature) if server == "triton" else triton.Terms()
         if server == "triton":
-            config = triton_config(report.name, target, report.signature)
+            config = triton_config(report.name, target, report.signature, report.classes)
             (staging / "config.pbtxt").write_text(config, encoding="utf-8")
+        if report.classes:
+            lines = "".join(" ".join(one.split()) + "\n" for one in report.classes)
+            (staging / CLASSES).write_text(lines, encoding="utf-8")
         if plugins := _copy_plugins(terms.plugins, target.name, staging):
             terms.flags.append(triton.plugins_flag([home.absolute() / plugin for plugin in plugins]))
         release = report.host.get("versions", {}).get("enginesmith")
@@ -142,10 +159,11 @@ def package(folder: Path, out: Path, server: str, name: str | None = None, allow
             hardware=target.hardware,
             versions={target.backend: target.version, "enginesmith": release},
             signature=signature,
+            classes=report.classes,
             files={file: storage.file_hash(staging / file) for file in storage.files_in(staging)},
             plugins=plugins,
             server_flags=terms.flags,
-            notes=terms.notes,
+            notes=terms.notes + _frame_notes(signature, server),
         )
         manifest.write(staging / "manifest.json")
         if server == "ovms":
@@ -154,11 +172,25 @@ def package(folder: Path, out: Path, server: str, name: str | None = None, allow
     return manifest
 
 
+def _frame_notes(signature: Signature, server: str) -> list[str]:
+    if not signature.steps.frames:
+        return []
+    shape = signature.inputs[0].shape
+    sizes = ", ".join(f"{size} {signature.dims[size]}" for size in shape if isinstance(size, str))
+    notes = [f"the server does not refuse frames outside the sizes that were verified ({sizes})"] if sizes else []
+    if server == "ovms":
+        notes.append("send frames as RGB tensors: the server decodes JPEG and PNG to BGR, which gives wrong answers")
+    return notes
+
+
 def _register(path: Path, name: str, target: TargetReport) -> None:
     """Add the model to the server's list. Left alone, it prefers a GPU, and BF16 on a CPU that has it."""
     entry = {"name": name, "base_path": name, "target_device": target.device.upper().replace(":", ".")}
-    hint = {"plugin_config": {"INFERENCE_PRECISION_HINT": target.runtime.get("computes_in", "f32")}}
-    hint = {} if target.device == "npu" else hint  # which was verified with none
+    properties = {"INFERENCE_PRECISION_HINT": target.runtime.get("computes_in", "f32")}
+    verified = settings_of(target).with_options(target.tuning.options if target.tuning else {})
+    if target.device == "cpu" and (threads := verified.options.threads):
+        properties["INFERENCE_NUM_THREADS"] = str(threads)
+    hint = {} if target.device == "npu" else {"plugin_config": properties}  # which was verified with none
     try:
         settings: Any = json.loads(path.read_bytes()) if path.exists() else {}
         others = [one for one in settings.get("model_config_list", []) if one["config"]["name"] != name]

@@ -8,11 +8,11 @@ import numpy as np
 from PIL import Image
 
 from enginesmith.config.steps import Preprocess
-from enginesmith.frontend.wrap import framing
+from enginesmith.frontend.wrap import framing, pixels
 
 # Upright, wide, and wider than any limit on the long side allows.
 _PROBES = ((157, 113), (120, 161), (64, 256))
-_LEVELS = 2.5  # of 255: PyTorch and PIL round between their two passes with different precision
+_LEVELS = 2.5  # of 255: the processors round to 8 bits after each direction of a resize
 
 
 def _valid(**keys: Any) -> Preprocess | None:
@@ -76,33 +76,22 @@ def of_processor(processor: Any) -> Preprocess | None:
         return None
     recipe, rng = _valid(**sizing, **_colours(processor)), np.random.default_rng(0)
     probes = (rng.integers(0, 256, (*sides, 3), dtype=np.uint8) for sides in _PROBES)
-    return recipe if recipe and all(_agrees(recipe, processor, pixels) for pixels in probes) else None
+    return recipe if recipe and all(_agrees(recipe, processor, frame) for frame in probes) else None
 
 
 def near_processor(processor: Any, sides: list[int], whole: bool) -> Preprocess | None:
     """Its colours at one fixed size, which a photograph is fitted into `whole`, or else stretched to."""
     if not (recipe := _valid(resize=sides, **_colours(processor))):
         return None
-    flat = Image.new("RGB", (sides[1], sides[0]), (30, 120, 220))
-    theirs = processor(flat, return_tensors="np")["pixel_values"][0]
-    if theirs.ndim != 3 or len(theirs) != 3 or not _close(recipe, np.asarray(flat)[:1, :1], theirs[:, :1, :1]):
+    if not _agrees(recipe, processor, np.full((*sides, 3), (30, 120, 220), np.uint8), corner=1):
         return None
     return recipe.model_copy(update={"resize": None, "letterbox": sides}) if whole else recipe
 
 
-def _agrees(recipe: Preprocess, processor: Any, pixels: Any) -> bool:
-    image = Image.fromarray(pixels)
+def _agrees(recipe: Preprocess, processor: Any, frame: Any, corner: int | None = None) -> bool:
     try:
-        theirs = processor(image, return_tensors="np")["pixel_values"][0]
+        theirs = processor(Image.fromarray(frame), return_tensors="np")["pixel_values"][..., :corner, :corner]
     except Exception:  # it does not take every photograph, as a recipe would
         return False
-    down, across = framing.spans(framing.settled(recipe, 0, 0), *pixels.shape[:2])
-    image = image.resize((across.resized, down.resized), Image.Resampling[recipe.interpolation.upper()])
-    image = image.crop((-across.offset, -down.offset, across.canvas - across.offset, down.canvas - down.offset))
-    return _close(recipe, np.asarray(image), theirs)
-
-
-def _close(recipe: Preprocess, pixels: Any, theirs: Any) -> bool:
-    ours = pixels[..., :: -1 if recipe.channels == "bgr" else 1].transpose(2, 0, 1)
-    mean, std = (np.array(one, np.float32).reshape(-1, 1, 1) for one in (recipe.mean, recipe.std))
-    return ours.shape == theirs.shape and np.abs((theirs * std + mean) / recipe.scale - ours).max() <= _LEVELS
+    ours = pixels.prepared(frame[None], framing.settled(recipe, 0, 0), "float32")[..., :corner, :corner]
+    return ours.shape == theirs.shape and np.abs(ours - theirs).max() <= _LEVELS * recipe.scale / min(recipe.std)

@@ -86,10 +86,11 @@ def _read(path: str, trusted: bool) -> Any:
             "not bring that library: run `pip install ultralytics`, or add its folder to model.python_path"
         ) from error
     advice = "If you trust the file, set model.trust_checkpoint: true, or give init --trust-checkpoint"
-    # Before it had that switch, `safe_only` replaced unknown classes by empty ones and ran the rest.
+    # Only releases with this switch are known to mean the restricted unpickler by `safe_only`.
     restricts = "SAFE_LOAD" in vars(inspect.getmodule(torch_safe_load))
     if not trusted and not restricts:
         raise EnginesmithError(f"{path} holds Python objects, and loading those can run code. {advice}")
+    admitted = torch.serialization.get_safe_globals()
     with tempfile.TemporaryDirectory() as folder:
         # It drops quotes from a path, and takes only .pt for a suffix.
         (link := Path(folder, "checkpoint.pt")).symlink_to(path)
@@ -103,6 +104,9 @@ def _read(path: str, trusted: bool) -> Any:
                     f"{advice}"
                 ) from error
             raise EnginesmithError(f"Ultralytics cannot load {path} ({brief(cause, 160)})") from error
+        finally:  # or its classes would be admitted in every later checkpoint
+            torch.serialization.clear_safe_globals()
+            torch.serialization.add_safe_globals(admitted)
 
 
 def _for_inference(module: Any) -> None:
