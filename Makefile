@@ -49,6 +49,8 @@ test-gpu: setup
 # Outside judges of what we write. The tests that need one skip, and say so, where it cannot be had.
 .venv/.tools: .venv/.created
 	-$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/tools tritonclient
+	-$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/tools/peers \
+		ultralytics==8.4.190 opencv-python-headless sentence-transformers==6.3.0
 	-! command -v micromamba || micromamba create -q -y -p .venv/tools/actionlint -c conda-forge actionlint
 	-command -v chromium || test "$$(id -u)" != 0 || (apt-get update -qq && apt-get install -qq -y chromium >/dev/null)
 	@touch $@

@@ -118,12 +118,15 @@ def init(
     out: Annotated[
         Path | None, typer.Option("--out", "-o", help="The config to write (default: <model>.yaml).")
     ] = None,
+    trust_checkpoint: Annotated[
+        bool, typer.Option("--trust-checkpoint", help="Load an Ultralytics checkpoint with your own classes in it.")
+    ] = False,
     verbose: Verbose = False,
 ) -> None:
     """Write a config for a model."""
     from enginesmith.cli import init
 
-    init.run(source, out, is_verbose())
+    init.run(source, out, is_verbose(), trust_checkpoint)
 
 
 @app.command()

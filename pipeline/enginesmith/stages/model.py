@@ -25,7 +25,7 @@ class OfModel(Job[R]):
 
     def _needs(self, keeps: type[Any] | None, alone: bool = False) -> Needs:
         workers = servers.GRAPH if self.blueprint.model.kind == "onnx" else servers.TORCH
-        libraries = ("torch", "timm", "transformers", "pillow")
+        libraries = ("torch", "timm", "transformers", "ultralytics", "pillow")
         return Needs(workers, keeps, libraries, rank=0, alone=alone, user_code=keeps is not None)
 
     def base(self) -> Job[None] | None:

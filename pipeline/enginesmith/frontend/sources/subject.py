@@ -21,7 +21,7 @@ from enginesmith.config.schema import HUBS, Blueprint
 from enginesmith.core import host, usercode
 from enginesmith.core.errors import ConfigError, EnginesmithError, listing, suggest
 from enginesmith.core.samples import Arrays, corner, generate
-from enginesmith.frontend.sources import checkpoints, factory, random_weights, ranges, saved, tables
+from enginesmith.frontend.sources import checkpoints, factory, random_weights, ranges, saved, tables, ultralytics
 from enginesmith.frontend.sources.base import Source
 from enginesmith.frontend.sources.on_cpu import OnCpu
 from enginesmith.frontend.wrap import functions, plan
@@ -50,6 +50,8 @@ def load_source(config: Blueprint, on_cpu: OnCpu) -> Source:
         elif model.kind == "factory":
             with on_cpu.active():
                 source = factory.load(model.source, config)
+        elif model.kind == "script" and ultralytics.is_checkpoint(model.source):
+            source = ultralytics.load(model.source, config)
         else:
             source = (saved.load_program if model.kind == "pt2" else saved.load_script)(model.source)
     except EnginesmithError:
