@@ -5,17 +5,17 @@ from __future__ import annotations
 import re
 from typing import Annotated, Any
 
-from pydantic import PositiveInt, model_validator
+from pydantic import NonNegativeInt, PositiveInt, model_validator
 from typing_extensions import Self
 
 from enginesmith.core.fields import OrOne, Section, misfit
 
 
 class Dim(Section):
-    min: PositiveInt
-    """The smallest size that engines accept."""
+    min: NonNegativeInt
+    """The smallest size that engines accept. With 0, an input may be empty."""
     opt: Annotated[list[PositiveInt], OrOne] = []
-    """The size to optimise for (default: `min`). A list gives TensorRT one profile for each."""
+    """The size to optimise for (default: the smallest above 0). A list gives TensorRT one profile for each."""
     max: PositiveInt
     """The largest size that engines accept."""
     multiple_of: PositiveInt = 1
@@ -23,7 +23,7 @@ class Dim(Section):
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
-        self.opt = self.opt or [self.min]
+        self.opt = self.opt or [self.min or self.multiple_of]
         if not self.min <= min(self.opt) <= max(self.opt) <= self.max:
             raise misfit(f"needs min <= opt <= max, and has {self.min}, {self.opt[0]}, {self.max}")
         if any(size % self.multiple_of for size in (self.min, *self.opt, self.max)):
