@@ -68,7 +68,7 @@ def test_the_graph_does_what_the_host_does(keys, backend, tmp_path):
 @pytest.mark.parametrize("method", ["bilinear", "bicubic", "lanczos"])
 def test_the_host_is_within_rounding_of_torchvisions_transforms_on_pil(method):
     recipe = Preprocess(resize=27, crop=[24, 21], interpolation=method, scale=1)
-    for frames in (noise(*size) for size in SIZES):
+    for frames in (64 + noise(*size) // 2 for size in SIZES):  # releases of PIL clip an overshoot in different orders
         image = functional.resize(Image.fromarray(frames[0]), 27, functional.InterpolationMode(method))
         want = functional.pil_to_tensor(functional.center_crop(image, [24, 21])).numpy()
         assert np.abs(pixels.prepared(frames, recipe, "float32")[0] - want).max() < 1.3  # two roundings of half a level

@@ -20,6 +20,7 @@ from pydantic import (
 from typing_extensions import Self
 
 from enginesmith import backends
+from enginesmith.config import memory
 from enginesmith.config.steps import SIDES, After, word_or_code
 from enginesmith.config.steps import Preprocess as Preprocess
 from enginesmith.config.targets import Target
@@ -58,6 +59,8 @@ def source_kind(source: str) -> str:
 class Model(Section):
     source: str
     """timm:NAME, torchvision:NAME, hf:ID, file.py:factory, package.module:factory, x.onnx, x.pt2 or TorchScript."""
+    task: Annotated[str, one_of(("generate",))] | None = None
+    """generate: deploy a Hugging Face model with its key-value cache, for `engine.generate`."""
     pretrained: bool = True
     """For hub sources. false gives seeded random weights."""
     args: dict[str, Any] = {}
@@ -254,6 +257,10 @@ class Blueprint(Section):
     wrap: Wrap = Field(default_factory=Wrap)
     """Steps before and after the model, inside the engine."""
     data: Data = Field(default_factory=Data)
+    state: dict[str, memory.State] = {}
+    """The inputs that `engine.session()` carries from call to call. Each starts as zeros."""
+    generate: memory.Generate | None = None
+    """With `model.task: generate`. A key that is not given follows the model's own generation config."""
     stand_ins: bool = False
     """Go on with random weights or synthetic data where the real ones can't be had."""
 
@@ -301,6 +308,7 @@ class Config(Blueprint):
         self._check_sizes()
         self._check_targets()
         self._check_wrap()
+        memory.check(self)
         if len(set(self.outputs.values())) < len(self.outputs) or set(self.outputs.values()) & set(self.inputs):
             raise misfit("each output needs a name of its own, unlike any input's", "outputs")
         if both := self.inputs.keys() & self.model.call_args.keys():

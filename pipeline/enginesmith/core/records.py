@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from typing_extensions import Self
 
 from enginesmith.core.errors import EnginesmithError, brief, location
+from enginesmith.core.generation import Generation
 from enginesmith.core.targets import Dim
 
 Point = dict[str, int]  # a value for each named size
@@ -70,6 +71,9 @@ class Signature(Record):
     outputs: list[TensorSpec] = []
     dims: dict[str, Dim] = {}
     steps: Steps = Steps()
+    state: dict[str, str] = {}
+    """By input, the output whose last value it takes in a session."""
+    generation: Generation | None = None
 
     def narrowed(self, dims: Mapping[str, Dim]) -> Signature:
         return self.model_copy(update={"dims": {**self.dims, **dims}})
@@ -284,6 +288,8 @@ class Timing(Record):
     """None for concurrent calls, which wait for each other."""
     compute_ms: Percentiles | None = None
     throughput_per_s: float
+    first_token_ms: Percentiles | None = None
+    """In generation. `latency_ms` is then the time for each further token, and throughput counts tokens."""
     notes: list[str] = []
 
 
@@ -379,6 +385,8 @@ class Report(Stored):
     outputs: list[TensorSpec] = []
     dims: dict[str, Dim] = {}
     steps: Steps = Steps()
+    state: dict[str, str] = {}
+    generation: Generation | None = None
     classes: list[str] = []
     """The name of each label, where known."""
     route: str | None = None
@@ -400,4 +408,4 @@ class Report(Stored):
 
     @property
     def signature(self) -> Signature:
-        return Signature(inputs=self.inputs, outputs=self.outputs, dims=self.dims, steps=self.steps)
+        return Signature(**{name: getattr(self, name) for name in Signature.model_fields})

@@ -112,6 +112,7 @@ def _build(
     report, known, data = done.report, exported.result, Data(run, config, exported)
     report.inputs, report.outputs, report.dims = known.signature.inputs, known.signature.outputs, known.signature.dims
     report.steps = known.signature.steps
+    report.state, report.generation = known.signature.state, known.signature.generation
     report.route, report.repairs = known.route, known.repairs
     report.model_hash = exported.files.under(GRAPH, f"{GRAPH}.data", *GENERATED).digest
     report.warnings += [*filter(None, [run.cache.warning]), *known.warnings]

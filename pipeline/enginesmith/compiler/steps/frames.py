@@ -43,7 +43,7 @@ def _resized(g: Builder, x: Any, batch: Any, recipe: Preprocess, down: Span, acr
     channels = recipe.channel_count
     if not recipe.resize and not recipe.letterbox:
         return g.Transpose(x, perm=[0, 3, 1, 2])
-    # A filter that overshoots is clipped after each direction, so it must go across first, as in PIL.
+    # A filter that overshoots is clipped after each direction, so the order counts. PIL mostly goes across first.
     across_first = recipe.antialias and recipe.interpolation in ("bicubic", "lanczos")
     first, second = (across, down) if across_first else (down, across)
     x = g.Transpose(x, perm=[0, 2, 1, 3]) if across_first else x
