@@ -11,7 +11,7 @@ from enginesmith.core.records import Signature
 from enginesmith.core.samples import Sample, SampleSet
 from enginesmith.frontend.wrap import answers
 from enginesmith.frontend.wrap.framing import Span
-from enginesmith.frontend.wrap.pictures import picture
+from enginesmith.frontend.wrapping.pictures import picture
 from enginesmith.jobs.run import Progress
 from enginesmith.measure.answers import visible
 from enginesmith.measure.comparison import Comparison, Limits

@@ -137,7 +137,7 @@ class Wrap(Answering[Exported]):
         return self._needs(Exported)
 
     def run(self, folder: Path) -> Exported:
-        from enginesmith.frontend.wrap import job
+        from enginesmith.frontend.wrapping import job
 
         bare, settings = Exported.model_validate(self.known), (self.external_data, self.max_error)
         if not self.blueprint.wrap.built_in:
@@ -165,7 +165,7 @@ class Answer(Answering[Record]):
 
     def run(self, folder: Path) -> Record:
         from enginesmith.frontend.export.references import References
-        from enginesmith.frontend.wrap.references import WrappedReferences
+        from enginesmith.frontend.wrapping.references import WrappedReferences
 
         subject = self.subject()
         if self.blueprint.wrap.built_in:
@@ -228,7 +228,7 @@ class TimeEager(OfModel[list[Timing]]):
 
     def run(self, folder: Path) -> list[Timing]:
         from enginesmith.frontend import baseline
-        from enginesmith.frontend.wrap import timing
+        from enginesmith.frontend.wrapping import timing
 
         measure = timing.benchmark if self.bundle.signature.steps.frames else baseline.benchmark
         return measure(self.blueprint, self.bundle, self.device, self.options)

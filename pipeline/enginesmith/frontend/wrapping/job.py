@@ -16,7 +16,7 @@ from enginesmith.core.samples import Arrays, corner, generate, shape_points
 from enginesmith.core.storage import GRAPH, SKELETON, SKELETON_GRAPH
 from enginesmith.frontend.export import finishing
 from enginesmith.frontend.wrap import answers, candidates
-from enginesmith.frontend.wrap.references import WrappedReferences
+from enginesmith.frontend.wrapping.references import WrappedReferences
 from enginesmith.frontend.wrap.subject import Wrapped
 from enginesmith.jobs import workers
 from enginesmith.measure.answers import CANDIDATES

@@ -1,0 +1,1 @@
+"""The stage that puts the steps of `wrap` around an exported model."""
