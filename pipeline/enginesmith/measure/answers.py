@@ -77,7 +77,7 @@ def _image(steps: Steps, found: np.ndarray, known: np.ndarray, count: int, full:
     free, match = np.ones(len(known), bool), np.zeros(len(found), int)
     for index, row in enumerate(found):
         apart = np.abs(clipped - row[:4]).max(1) * top / max(ends) + np.abs(known[:, 4] - row[4])
-        apart += lead * (known[:, 5] != row[5])
+        apart += lead / 10 * (known[:, 5] != row[5])  # so that a wrong label is not taken for a wrong place
         match[index] = np.where(free, apart, np.inf).argmin()
         free[match[index]] = False
     twins, lost = known[match], np.flatnonzero(free[:count])
