@@ -77,6 +77,15 @@ class Builder:
             node.graph, node, [node], self.nodes, *zip(*pairs) if pairs else ([], [])
         )
 
+    def discard(self) -> None:
+        """Let go of the graph's values, when the new nodes will not be used."""
+        for new in self.nodes:
+            for inner in (
+                (new, *(node for graph in nodes.subgraphs(new) for node in graph)) if new.graph is None else ()
+            ):
+                for index in range(len(inner.inputs)):
+                    inner.replace_input_with(index, None)
+
     @contextlib.contextmanager
     def arithmetic(self) -> Iterator[Builder]:
         previous = ir.set_value_magic_handler(self)

@@ -15,6 +15,7 @@ from enginesmith import backends
 from enginesmith.compiler.graphs import nodes, tidying
 from enginesmith.compiler.graphs.builder import Builder, Decline
 from enginesmith.compiler.rewrites import element_types, function_bodies, large_integers, legacy_files, sampling
+from enginesmith.compiler.rewrites.bounded import carrying, lengths, padded
 from enginesmith.compiler.rewrites.rule import Rewrite
 from enginesmith.compiler.support import ranges
 from enginesmith.compiler.support.checker import INVALID, Checker, Gap, forget_traits
@@ -24,13 +25,17 @@ from enginesmith.core.records import Finding
 
 FAMILIES = (
     "bitwise", "folding", "fourier", "masks", "matrices", "padding", "pooling", "recurrent", "regions",
-    "resizing", "sampling", "scatter", "sequences", "top_k",
+    "resizing", "sampling", "scatter", "sequences", "suppression", "top_k", "bounded.sources",
 )  # fmt: skip
 ENTRY_POINTS = "enginesmith.rewrites"
 _DEEPEST = 6  # rewrites of what rewrites made
 _BEFORE_IT = "Deploy the part before it, by naming its last submodule in model.until, and do this step in your own code"
+_FIX_IT = (
+    "For a detector, wrap.after.detections gives results of a fixed length (with `decode: torchvision` for "
+    "torchvision's). Otherwise pad the result to a fixed length, or end the model earlier with model.until"
+)
 _ADVICE = {
-    "NonMaxSuppression": f"{_BEFORE_IT}. For torchvision's one-stage detectors that is `until: head`",
+    "NonMaxSuppression": "Deploy the part before it with model.until, and let wrap.after.detections pick the boxes",
     **dict.fromkeys(("NonZero", "Unique", "Compress"), f"The size of its result depends on the data. {_BEFORE_IT}"),
 }
 
@@ -60,10 +65,19 @@ def close_gaps(model: ir.Model, checker: Checker, rules: Sequence[Rewrite] | Non
     findings: list[Finding] = []
     open_gaps: list[tuple[ir.Node, Finding, str | None]] = []
     pending = collections.deque[tuple[ir.Node, Finding | None, int]]((node, None, 0) for node in nodes.walk(model))
+    cuts: dict[ir.Node, Finding] = {}  # the ends of padded tensors, and the gaps that they come from
     while pending:
         node, origin, depth = pending.popleft()
         if node.graph is None:
             continue
+        if origin and padded.of(node.outputs[0]):
+            cuts[node] = origin
+            continue
+        if cuts and origin is None:
+            source = next((cuts[cut] for cut in node.predecessors() if cut in cuts), next(reversed(cuts.values())))
+            if made := carrying.carry(model, node):  # the one that keeps the node's name has its gaps
+                pending.extendleft((new, None if new.name == node.name else source, 1) for new in reversed(made))
+                continue
         if origin is None and checker.is_plugin(node):
             findings.append(_finding(node, checker, "is provided by a plugin", "plugin"))
         gap = checker.gap(node, model, trial=origin is None)
@@ -78,6 +92,10 @@ def close_gaps(model: ir.Model, checker: Checker, rules: Sequence[Rewrite] | Non
         finding.rewrite = finding.rewrite or name
         pending.extendleft((new, finding, depth + 1) for new in reversed(made))
 
+    for cut, counter, need in lengths.settle(model) if cuts else ():
+        if (finding := cuts[cut]).rewrite and checker.gap(counter, model):
+            finding.resolution, finding.rewrite = "unresolved", None
+            finding.advice = f"It can be rewritten, but {need}, which {checker.backend.name} cannot build. {_FIX_IT}"
     if any(finding.rewrite for finding in findings):
         common.RemoveUnusedNodesPass()(model)
     for node, finding, declined in open_gaps:
@@ -124,9 +142,7 @@ def _apply(
         except Exception as error:
             why = str(error) if isinstance(error, Decline) else f"{rule.name} failed: {usercode.blamed(error)}"
             declined = declined or why
-            for new in g.nodes:  # let go of the graph's values
-                for index in range(len(new.inputs) if new.graph is None else 0):
-                    new.replace_input_with(index, None)
+            g.discard()
             continue
         for value in (value for new in g.nodes for value in new.outputs if value.name in spans):
             value.meta[ranges.SPAN] = spans[value.name]

@@ -9,11 +9,12 @@ from __future__ import annotations
 import re
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from enginesmith.compiler.graphs import nodes
 from enginesmith.compiler.graphs.builder import Builder, Decline
+from enginesmith.compiler.rewrites.bounded import padded
+from enginesmith.compiler.rewrites.bounded.readers import NEUTRAL, neutral
 from enginesmith.compiler.rewrites.rule import rewrite
 
 _T = ir.DataType
@@ -25,7 +26,6 @@ _ROW_WISE = set(
 )
 # These may not work along the rows' axis. The number is their default axis.
 _AXIAL = {"Gather": 0, "Concat": 0, "Split": 0, "Softmax": -1, "LogSoftmax": -1, "LayerNormalization": -1, "ArgMax": 0}
-_NEUTRAL = {"ReduceSum": 0, "ReduceMean": 0, "ReduceProd": 1, "ReduceL2": 0, "ReduceMax": -np.inf, "ReduceMin": np.inf}
 _ON_SIZES = {"Gather", "Slice", "Concat", "Squeeze", "Unsqueeze", "Reshape", "Identity", "Max", "Equal", "Where", "Abs"}
 
 
@@ -75,7 +75,7 @@ class _Rows:
         scatters = op == "ScatterND" and axis is None and self.axis(node.inputs[1]) == 0
         if op == "Shape" or (op in _ON_SIZES and not self.values & set(node.inputs)):
             self.sizes.update(node.outputs)
-        elif scatters or (op in _NEUTRAL and axis is not None and self.axis(node.outputs[0]) is None):
+        elif scatters or (op in NEUTRAL and axis is not None and self.axis(node.outputs[0]) is None):
             self.sinks.append(node)
         elif self._keeps_off(node, axis) and all(self.axis(x) is not None for x in node.outputs):
             if op == "GatherND" and axis is not None:
@@ -90,12 +90,14 @@ class _Rows:
         elif node.op_type in _AXIAL:
             axes = [nodes.attribute(node, "axis", _AXIAL[node.op_type])]
         else:
-            return node.op_type in _ROW_WISE or node.op_type in _NEUTRAL
+            return node.op_type in _ROW_WISE or node.op_type in NEUTRAL
         return axis is None or (axes is not None and axis not in [one % len(node.inputs[0].shape) for one in axes])
 
 
 @rewrite("NonZero")
 def compute_every_position(g: Builder, node: ir.Node) -> Any:
+    if padded.of(node.inputs[0]):
+        raise Decline("its mask is itself a selection")
     rows, mask = _Rows(node), node.inputs[0]
     sizes = g.sizes(mask)
     count = g.product(sizes)
@@ -123,9 +125,7 @@ def _scatter(g: Builder, node: ir.Node, valid: Any) -> Any:
 
 
 def _reduce(g: Builder, node: ir.Node, valid: Any, rows: _Rows) -> Any:
-    x, neutral = node.inputs[0], _NEUTRAL[node.op_type]
-    if np.isinf(neutral) and not x.dtype.is_floating_point():
-        neutral = np.iinfo(x.dtype.numpy()).max * int(np.sign(neutral))
-    kept = g.Where(g.along(valid, rows.axis(x) or 0, g.rank(x)), x, neutral)
+    x = node.inputs[0]
+    kept = g.Where(g.along(valid, rows.axis(x) or 0, g.rank(x)), x, neutral(node.op_type, x.dtype))
     result = g.op(node.op_type, kept, *node.inputs[1:], **nodes.attributes(node))
     return result / g.ReduceMean(g.cast(valid, x.dtype), keepdims=0) if node.op_type == "ReduceMean" else result

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
-from enginesmith.compiler.graphs import nodes
+from enginesmith.compiler.graphs import loops, nodes
 from enginesmith.compiler.graphs.builder import Builder, Decline, Size
 from enginesmith.compiler.rewrites.rule import rewrite
 
@@ -59,22 +58,16 @@ def _in_rounds(g: Builder, node: ir.Node, rows: Any, cells: Any, updates: Any) -
         raise Decline("it has no reduction")
     size, count = g.size(rows, 0), g.size(cells, 0)
     spare = g.cast(g.vector([size]), _T.INT32)  # an extra cell, where finished updates go
-    numbers, vacant = g.arange(count, _T.INT32), g.expand(g.constant(-1, _T.INT32), [size + 1])
+    # TensorRT wants no more indices than there are elements.
+    numbers, vacant = g.arange(count, _T.INT32), g.expand(g.constant(-1, _T.INT32), [size + count + 1])
     cells = g.cast(cells, _T.INT32)
 
-    name = g.nodes[-1].name
-    ports = [ir.val(f"{name}_round", _T.INT64, []), ir.val(f"{name}_go", _T.BOOL, [])]
-    ports += [ir.val(f"{name}_rows", rows.dtype, rows.shape), ir.val(f"{name}_cells", cells.dtype, cells.shape)]
-    with Builder(g.model, node).arithmetic() as body:
-        total, waiting = ports[2:]
+    def step(body: Builder, total: Any, waiting: Any) -> list[Any]:
         winners = body.ScatterElements(vacant, waiting, numbers)
-        winner = body.slice(winners, 0, 0, -1)
+        winner = body.slice(winners, 0, 0, size)
         combined = body.op(combine, total, body.Gather(updates, body.Max(winner, 0)))
         total = body.Where(body.Unsqueeze(body.Less(winner, 0), axes=[1]), total, combined)
         waiting = body.Where(body.Equal(body.Gather(winners, waiting), numbers), spare, waiting)
-        again = body.Less(body.ReduceMin(waiting, keepdims=0), body.Squeeze(spare, axes=[0]))
-    graph = ir.Graph(ports, [again, total, waiting], nodes=body.nodes, name=f"{name}_rounds")
-    limit = g.Squeeze(g.vector([count]), axes=[0])
-    result, _ = g.Loop(limit, g.constant(np.array(True)), rows, cells, body=graph, outputs=2)
-    result.type, result.shape = rows.type, rows.shape
-    return result
+        return [body.Less(body.ReduceMin(waiting, keepdims=0), body.Squeeze(spare, axes=[0])), total, waiting]
+
+    return loops.repeat(g, count, [rows, cells], step)[0]
