@@ -24,6 +24,7 @@ FAILED, STAND_INS = "failed", "stand-ins"
 class StoredBundle(Stored):
     """bundle/bundle.json"""
 
+    NEWEST = 2
     exported: Exported
     prepared: Prepared
     config: dict[str, Any]
