@@ -158,6 +158,26 @@ def bench(
 
 
 @app.command()
+def predict(
+    folder: Annotated[Path, typer.Argument(metavar="DIR")],
+    files: Annotated[
+        list[str], typer.Argument(metavar="FILE...", help="Photographs or folders of them; or texts, or files of them.")
+    ],
+    out: Annotated[
+        Path | None, typer.Option(help="The folder for drawings (default: predictions, or none with --json).")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the answers as JSON, and nothing else.")] = False,
+    target: Annotated[str | None, typer.Option(help="Default: the fastest that runs here.")] = None,
+    allow_stand_ins: Annotated[bool, typer.Option("--allow-stand-ins", help="Run one that is unfit to ship.")] = False,
+    verbose: Verbose = False,
+) -> None:
+    """Run an engine on photographs or texts, and draw what it finds."""
+    from enginesmith.cli import predict
+
+    predict.run(folder, files, out, as_json, target, allow_stand_ins)
+
+
+@app.command()
 def explain(
     folder: Annotated[Path, typer.Argument(metavar="DIR")],
     target: Annotated[str | None, typer.Option(help="Default: the recommended one.")] = None,

@@ -18,6 +18,7 @@ from enginesmith.core.storage import Files
 from enginesmith.measure import metrics
 from enginesmith.measure.accuracy import Scores, is_own, metric_of, scores_for
 from enginesmith.measure.comparison import Limits
+from enginesmith.measure.examples import Worst
 
 GENERATED = ("samples", "drawn")
 CALIBRATING = ("calibration", "stretched")
@@ -71,6 +72,9 @@ class Bundle:
 
     def scores(self) -> Scores | None:
         return scores_for(self.accuracy, self.signature.steps) if self.scored else None
+
+    def worst(self) -> Worst:
+        return Worst(self.signature, self.scored and metric_of(self.accuracy, self.signature.steps) == "top1")
 
     def limits(self, precision: Precision) -> Limits:
         if precision.fitted and self.paths("held_out"):

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import base64
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from enginesmith.core.errors import short_source
@@ -18,7 +21,8 @@ def fill(template: str, **values: Any) -> str:
     return environment.get_template(template).render(plots=plots, rows=rows, short_source=short_source, **values)
 
 
-def render(report: Report) -> str:
+def render(report: Report, files: Mapping[str, Path] | None = None) -> str:
+    """`files` holds the photographs that the report names."""
     timed = [target for target in report.targets if target.benchmarks]
     scored = bool(timed) and all(target.accuracy.engine is not None for target in timed)
     scores = {t.name: t.accuracy.engine if scored else t.parity.error for t in timed}
@@ -34,4 +38,8 @@ def render(report: Report) -> str:
         plots.chart(quality, "median latency (ms)", measure, close=scored),
         plots.chart(by_batch, "batch", "samples a second"),
     ]
-    return fill("report.html", report=report, charts=list(filter(None, charts)))
+    photographs: dict[str, list[Any]] = {}
+    for one in report.photographs:
+        if path := (files or {}).get(one.file):
+            photographs.setdefault(one.target, []).append((one, base64.b64encode(path.read_bytes()).decode()))
+    return fill("report.html", report=report, charts=list(filter(None, charts)), photographs=photographs)

@@ -12,6 +12,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from enginesmith.config.schema import Preprocess
+from enginesmith.config.steps import FRAME
 from enginesmith.core.errors import ConfigError, EnginesmithError, brief, listing
 from enginesmith.core.records import Signature, TensorSpec
 from enginesmith.core.samples import Arrays, corner
@@ -115,6 +116,13 @@ def turned_points(points: np.ndarray, turn: int) -> np.ndarray:
 
 def is_blank(image: Image.Image) -> bool:
     return bool(np.ptp(np.array(image.getextrema()), axis=-1).max() <= 4)
+
+
+def takes_frames(signature: Signature, recipe: Preprocess | None) -> bool:
+    """Whether photographs go in as they are, for `wrap.before: image` or for a function in its place."""
+    first = signature.inputs[0]
+    alike = (first.name, first.dtype, first.shape[3:]) == (FRAME, "uint8", [3])
+    return signature.steps.frames or (alike and recipe is None)
 
 
 def frame_size(size: Size, signature: Signature) -> Size:

@@ -94,7 +94,7 @@ class Reader:
     path: Path
     folder: Path
     photographs: list[Path]
-    limit: int | None
+    most: int | None
     marking: Marking
     count: int | None
     """Of the model's classes."""
@@ -164,7 +164,7 @@ class Reader:
             rows[str(one.image_id)].append((x, y, x + width, y + height, one.category_id, bool(one.iscrowd)))
         listed = self._required([(image.file_name, image) for image in coco.images], "entry", "left out")
         by_id = sorted(listed, key=lambda path: f"{listed[path].id:>24}")  # COCO's order for boxes of equal scores
-        found = {path: np.array(rows[str(listed[path].id)], float).reshape(-1, 6) for path in spread(by_id, self.limit)}
+        found = {path: np.array(rows[str(listed[path].id)], float).reshape(-1, 6) for path in spread(by_id, self.most)}
         if 0 < max(boxes[:, :4].max(initial=0) for boxes in found.values()) <= 2:
             raise ConfigError(f"{self.path}: its boxes are in fractions; a COCO bbox is x, y, width, height in pixels")
         for path, boxes in found.items():
@@ -188,7 +188,7 @@ class Reader:
 
     def _yolo(self, texts: list[tuple[str, Path]]) -> dict[Path, Boxes]:
         files, found = self._required(texts, "YOLO text file", "taken to show no objects"), {}
-        for path in spread(self.photographs, self.limit):
+        for path in spread(self.photographs, self.most):
             lines = labels.read_text(files[path]).split("\n") if path in files else []
             numbered = [(number, line) for number, line in enumerate(lines, 1) if line.strip()[:1] not in ("", "#")]
             (height, width), _ = images.measure(path)
@@ -215,7 +215,7 @@ class Reader:
         photographs = set(self.photographs)
         named = [(name, path) for name, path in self._files(*_MASKS) if path not in photographs]
         files, turns, used = self._required(named, "PNG mask", "left out"), {}, set[int]()
-        for path in spread(files, self.limit):
+        for path in spread(files, self.most):
             values, (size, turn) = _values(files[path]), images.measure(path)
             if values.shape != size and (turn < 5 or values.shape != size[::-1]):
                 raise ConfigError(

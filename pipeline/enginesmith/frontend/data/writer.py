@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -14,7 +13,7 @@ import numpy as np
 from enginesmith.config.schema import DataSet, Preprocess
 from enginesmith.core import usercode
 from enginesmith.core.errors import ConfigError, EnginesmithError, listing
-from enginesmith.core.records import PreparedSet, Signature
+from enginesmith.core.records import Origin, PreparedSet, Signature
 from enginesmith.core.samples import Arrays, Sample, SampleSet, corner, generate, joined, point_of, within
 from enginesmith.frontend.data import datasets, images
 from enginesmith.frontend.data.classes import Marking
@@ -23,6 +22,8 @@ from enginesmith.frontend.data.marks import Marks
 from enginesmith.frontend.data.variety import Variety
 from enginesmith.frontend.wrap.framing import Span
 from enginesmith.jobs import workers
+from enginesmith.measure.examples import row_digest
+from enginesmith.measure.readings import PLACED
 
 HOLD_OUT_EVERY, MOST_HELD_OUT = 5, 64
 SYNTHETIC = {"calibration": 24, "held_out": 8}
@@ -35,8 +36,8 @@ class Writer:
         self, subject: Any, signature: Signature, folder: Path, recipe: Preprocess | None, marking: Marking
     ) -> None:
         self.subject, self.signature, self.folder, self.marking = subject, signature, folder, marking
-        own = subject.source.preprocessor
-        if own and signature.steps.after in ("detections", "segments"):
+        own, self.frames = subject.source.preprocessor, images.takes_frames(signature, recipe)
+        if own and signature.steps.after in PLACED:
             recipe = recipe or own.recipe  # which says where the photograph lies, as the library's own code does not
         self.preprocessor = datasets.preprocessor(recipe, own)
         self.recipe = recipe if recipe and not recipe.factory else None
@@ -58,7 +59,7 @@ class Writer:
                 most = MOST_HELD_OUT if pixels < _HELD_OUT_PIXELS else _FEWEST_HELD_OUT
                 if index % HOLD_OUT_EVERY == 1 and len(held) < most:
                     held.append(item)
-                    if self.signature.steps.frames and isinstance(item.content, Path):
+                    if self.frames and isinstance(item.content, Path):
                         pixels += math.prod(self._form(item))
                 else:
                     yield item
@@ -100,11 +101,11 @@ class Writer:
         """Only samples of one form share a batch."""
         if isinstance(item.content, dict):
             return [array.shape for array in item.content.values()]
-        varies = self.signature.steps.frames or (self.recipe and self.recipe.max_size)
+        varies = self.frames or (self.recipe and self.recipe.max_size)
         return [span.canvas for span in self._spans(item)] if varies and isinstance(item.content, Path) else []
 
     def _spans(self, item: Item) -> tuple[Span, Span]:
-        if not self.recipe and not self.signature.steps.frames:
+        if not self.recipe and not self.frames:
             raise ConfigError(
                 "data.preprocess: nothing says where a photograph lies in the model's input, so its boxes or mask "
                 "cannot follow it there; give keys such as resize or letterbox, and no factory"
@@ -146,8 +147,7 @@ class Writer:
         elif isinstance(contents[0], Path):
             opened = [images.read(path, self.result.white) for path in contents]
             blank = list(map(images.is_blank, opened))
-            frames = self.signature.steps.frames
-            given = self._frames(opened, contents) if frames else self._preprocessed(opened, "images", origin)
+            given = self._frames(opened, contents) if self.frames else self._preprocessed(opened, "images", origin)
         else:
             given = self._preprocessed(contents, "texts", origin)
         inputs = {}
@@ -169,8 +169,11 @@ class Writer:
             parts = [array[row] if self.by_row else array for array in inputs.values()]
             if role != "evaluation":
                 self.variety.add(parts, blank[row])
-            seen = content.encode() if isinstance(content, str) else b"".join(part.tobytes() for part in parts)
-            self.result.digests.append(hashlib.sha256(seen).hexdigest()[:16])
+            digest = row_digest([content.encode()] if isinstance(content, str) else (x.tobytes() for x in parts))
+            self.result.digests.append(digest)
+            if role == "evaluation" and isinstance(content, Path):
+                spans = self._spans(group[row]) if self.recipe or self.frames else ()
+                self.result.origins[digest] = Origin(path=str(content), spans=list(map(list, spans)))
         if self.by_row:
             rows = np.arange(next(int(size) for size in self.sizes if int(size) >= len(group))) % len(group)
             inputs = {name: array[rows] for name, array in inputs.items()}
