@@ -32,6 +32,9 @@ COMMANDS = typer.main.get_command(app).commands
 SECTIONS = {
     "Report": "The top level",
     "TargetReport": "A target",
+    "Steps": "Steps",
+    "Generation": "Generation",
+    "Photograph": "A photograph",
     "Parity": "Parity",
     "OutputParity": "One output's parity",
     "TaskAccuracy": "Accuracy",

@@ -175,7 +175,17 @@ class Prepared(Record):
     warnings: list[str] = []
 
 
+class Origin(Record):
+    """The photograph that a sample was made from."""
+
+    path: str
+    spans: list[list[int]] = []
+    """Where it lies in the engine's input, down and across, if that is known."""
+
+
 class PreparedSet(Prepared):
+    origins: dict[str, Origin] = {}
+    """Of the evaluation samples, by their digests."""
     digests: list[str] = []
     """Of each sample, to find those that two sets share."""
     white: int = 0
@@ -263,7 +273,27 @@ class TaskAccuracy(Record):
     max_drop: float | None = None
 
 
+class Example(Record):
+    """An evaluation sample with two answers, each an .npz file in base64."""
+
+    digest: str
+    kind: str
+    disagreement: float
+    reference: str
+    engine: str
+
+
+class Photograph(Record):
+    """A picture of the reference's answer beside a target's."""
+
+    target: str
+    name: str
+    file: str
+    disagreement: float
+
+
 class Verdict(Record):
+    examples: list[Example] = []
     failure: str | None = None
     parity: Parity = Parity()
     accuracy: TaskAccuracy = TaskAccuracy()
@@ -389,6 +419,7 @@ class Report(Stored):
     generation: Generation | None = None
     classes: list[str] = []
     """The name of each label, where known."""
+    photographs: list[Photograph] = []
     route: str | None = None
     repairs: list[Repair] = []
     findings: list[Finding] = []

@@ -61,7 +61,8 @@ class SampleSet:
             arrays["labels"] = sample.labels
         self.folder.mkdir(parents=True, exist_ok=True)
         self.files.append(self.folder / f"{len(self.files):06}.npz")
-        np.savez(self.files[-1], kind=sample.kind, **arrays)
+        has_mask = any(x.ndim == 3 and x.dtype.kind == "i" for x in sample.outputs.values())  # large, and mostly flat
+        (np.savez_compressed if has_mask else np.savez)(self.files[-1], kind=sample.kind, **arrays)
 
 
 def bounds(spec: TensorSpec) -> tuple[float, float]:

@@ -34,14 +34,15 @@ def verify_artifact(artifact: Path, setup: Setup, bundle: Bundle) -> Verdict:
 
 
 def verify(run: Run, bundle: Bundle, precision: Precision) -> Verdict:
-    bundle, notes = bundle.on_this_host()
+    worst, (bundle, notes) = bundle.worst(), bundle.on_this_host()
     comparison = Comparison(bundle.limits(precision), bundle.signature, bundle.scores())
     comparison.run(run, bundle.samples())
     for done, sample in enumerate(bundle.data(*JUDGING), 1):
-        comparison.run(run, [sample])
+        comparison.run(worst.watching(run, sample), [sample])
         workers.progress(f"{done} batches")
     verdict = comparison.verdict()
     verdict.parity.notes += notes
+    verdict.examples = worst.examples()
     if bundle.scored and not verdict.failure and verdict.accuracy.drop is None:
         verdict.parity.notes.append("no labelled sample lies within this target's `dims`, so max_drop was not applied")
     ends = [corner(bundle.signature.dims, "min"), corner(bundle.signature.dims, "max")]

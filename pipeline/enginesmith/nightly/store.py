@@ -35,7 +35,7 @@ def keep(store: Path, out: Path, report: Report, target: TargetReport) -> None:
     folder = store / "engines" / engine_hash(report, target)
     names = [*target.files, *(name for name in report.files if name.startswith("bundle/samples/"))]
     alone = target.model_copy(update={"graph": None, "graph_files": {}})
-    kept = report.model_copy(update={"targets": [alone], "files": names, "reason": None})
+    kept = report.model_copy(update={"targets": [alone], "files": names, "reason": None, "photographs": []})
     ranking.conclude(kept)
     folder.mkdir(parents=True, exist_ok=True)
     outdated = {f"bundle/samples/{name}" for name in storage.files_in(folder / "bundle/samples")} - set(names)

@@ -15,7 +15,7 @@ from enginesmith.config.targets import Target
 from enginesmith.core import host
 from enginesmith.core.errors import ConfigError, EnginesmithError, suggest
 from enginesmith.core.precisions import PRECISIONS
-from enginesmith.core.records import Exported, Prepared, Report
+from enginesmith.core.records import Exported, Prepared, PreparedSet, Report
 from enginesmith.core.storage import GRAPH
 from enginesmith.jobs.cache import Entry
 from enginesmith.jobs.job import Place
@@ -23,7 +23,7 @@ from enginesmith.jobs.run import Progress, Run, started
 from enginesmith.jobs.workers import Pool
 from enginesmith.measure.bundle import GENERATED, JUDGING, Bundle
 from enginesmith.runtime import ranking
-from enginesmith.stages import engines, forms, graphs, model, output, reduction
+from enginesmith.stages import engines, forms, graphs, model, output, photographs, reduction
 from enginesmith.stages.data import Data, bundled
 from enginesmith.stages.earlier import Earlier
 from enginesmith.stages.results import Results, record
@@ -122,12 +122,13 @@ def _build(
     reduced = {repr(form) for target in targets if (form := backends.form(target)).graph != "float"}
     run.scheduler.shares = len(reduced) or 1  # each has a search of its own, and a single one wants every core
     gathered: Future[Prepared] = Future()
+    sets: dict[str, Entry[PreparedSet]] = {}
 
     def gather() -> None:
         """The data, while the graphs are rewritten. After it nothing needs the model, so its memory is freed."""
         try:
             with run.bases:
-                sets = data.sets()
+                sets.update(data.sets())
                 summary = data.summary(sets)
                 done.bundles = {target.name: data.whole(target, sets, summary) for target in targets}
                 summary.warnings += _check_evidence(config, known, done.bundles)
@@ -154,6 +155,9 @@ def _build(
 
     run.together([gather, *(functools.partial(build, target, found[target.name]) for target in targets)])
     prepared = gathered.result()
+    if "evaluation" in sets:
+        worst = {name: results.verdict.examples for name, results in found.items()}
+        done.files |= photographs.add(report, worst, sets["evaluation"].result, run.cache.scratch)
     report.preprocess, report.warnings = prepared.preprocess, report.warnings + prepared.warnings
     for name in (name for name, results in found.items() if results.reduction and results.reduction.cut_short):
         report.warnings.append(f"{name}: accuracy.search_seconds cut the search short, so the engine may vary")

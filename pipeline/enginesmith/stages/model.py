@@ -47,6 +47,13 @@ class OfModel(Job[R]):
 
         return inherited(self.blueprint)
 
+    def _with_preprocessing(self, exported: Exported, subject: Any, folder: Path) -> Exported:
+        from enginesmith.frontend.data import kept
+
+        if not self.blueprint.wrap.before:
+            kept.write(subject.source.preprocessor, exported.signature, folder)
+        return exported
+
 
 class Load(OfModel[None]):
     """Builds the model once, for all the jobs below."""
@@ -80,7 +87,8 @@ class Export(OfModel[Exported]):
             from enginesmith.frontend.export.from_onnx import export
         else:
             from enginesmith.frontend.export.job import export  # type: ignore[assignment]
-        return export(self.subject(), self.options, self.max_error, folder)
+        subject = self.subject()
+        return self._with_preprocessing(export(subject, self.options, self.max_error, folder), subject, folder)
 
 
 class Refill(OfModel[Exported]):
@@ -104,7 +112,8 @@ class Refill(OfModel[Exported]):
         from enginesmith.frontend.export.refilling import refill
 
         settings = self.route, self.repairs, self.external_data, self.max_error
-        return refill(self.subject(), self.skeleton.folder, *settings, folder)
+        subject = self.subject()
+        return self._with_preprocessing(refill(subject, self.skeleton.folder, *settings, folder), subject, folder)
 
 
 class Answering(OfModel[R]):
@@ -142,7 +151,8 @@ class Wrap(Answering[Exported]):
         bare, settings = Exported.model_validate(self.known), (self.external_data, self.max_error)
         if not self.blueprint.wrap.built_in:
             return job.mark_functions(bare, self.bare.folder, self.external_data, folder)
-        return job.wrap(self.subject(), bare, self.bare.folder, *settings, folder)
+        subject = self.subject()
+        return self._with_preprocessing(job.wrap(subject, bare, self.bare.folder, *settings, folder), subject, folder)
 
 
 def exported(run: Run, config: Config, bare: Entry[Exported] | None = None) -> Entry[Exported]:

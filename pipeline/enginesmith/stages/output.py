@@ -143,6 +143,6 @@ def write(folder: Path, report: Report, files: dict[str, Path], cache: Cache, al
                 copied[name] = digest
         clean = secrets.cleaned(report)
         clean.write(staging / REPORT)
-        (staging / PAGE).write_text(page.render(clean), encoding="utf-8")
+        (staging / PAGE).write_text(page.render(clean, files), encoding="utf-8")
     for name, digest in copied.items():  # so that the next deploy need not read them
         cache.hash(folder / name, digest)

@@ -37,6 +37,11 @@ class Preprocessor:
     description: dict[str, Any]
     recipe: Preprocess | None = None
     """The same in the config's keys, where they can say it. `wrap.before: image` needs that."""
+    companion: Any = None
+    """The tokenizer or image processor of transformers that does the work, for the output folder to keep."""
+    prompt: str = ""
+    lower_case: bool = False
+    """The prompt goes before a text, and then both may be put in lower case."""
 
 
 @dataclass

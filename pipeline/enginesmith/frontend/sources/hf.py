@@ -144,7 +144,9 @@ def _text(source: Source, name: str, location: dict[str, Any], parameters: Any, 
         return dict(tokenizer(texts, truncation=True, padding="max_length", max_length=length, return_tensors="np"))
 
     if tokenizer is not None:
-        source.preprocessor = Preprocessor("texts", convert, {"tokenizer": type(tokenizer).__name__, "from": name})
+        described = {"tokenizer": type(tokenizer).__name__, "from": name}
+        prepared = (embedder.prompt, embedder.lower_case) if embedder else ()
+        source.preprocessor = Preprocessor("texts", convert, described, None, tokenizer, *prepared)
 
 
 def _vision(source: Source, name: str, location: dict[str, Any]) -> None:
@@ -160,7 +162,10 @@ def _vision(source: Source, name: str, location: dict[str, Any]) -> None:
     normalises = getattr(processor, "do_normalize", False)
     bounds = normalised_range(processor.image_mean, processor.image_std) if normalises else None
     source.inputs["pixel_values"] = Input(shape=["batch", *shape], range=bounds)
+    source.preprocessor = image_preprocessor(processor)
 
+
+def image_preprocessor(processor: Any) -> Preprocessor:
     def convert(images: list[Any], signature: Signature) -> Arrays:
         pixels = processor(images, return_tensors="pt")["pixel_values"]
         sides = next(spec for spec in signature.inputs if spec.name == "pixel_values").shape[-2:]
@@ -170,4 +175,4 @@ def _vision(source: Source, name: str, location: dict[str, Any]) -> None:
             pixels = torch.nn.functional.interpolate(pixels, fitted, mode="bilinear", antialias=True)
         return {"pixel_values": pixels.numpy()}
 
-    source.preprocessor = Preprocessor("images", convert, processor.to_dict(), recipes.of_processor(processor))
+    return Preprocessor("images", convert, processor.to_dict(), recipes.of_processor(processor), processor)
