@@ -74,7 +74,7 @@ def close_gaps(model: ir.Model, checker: Checker, rules: Sequence[Rewrite] | Non
             cuts[node] = origin
             continue
         if cuts and origin is None:
-            source = next((cuts[cut] for cut in node.predecessors() if cut in cuts), next(reversed(cuts.values())))
+            source = cuts[next((cut for cut in reversed(node.predecessors()) if cut in cuts), next(reversed(cuts)))]
             if made := carrying.carry(model, node):  # the one that keeps the node's name has its gaps
                 pending.extendleft((new, None if new.name == node.name else source, 1) for new in reversed(made))
                 continue

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from enginesmith.compiler.graphs import nodes
 from enginesmith.compiler.graphs.builder import Builder
 from enginesmith.compiler.rewrites.bounded import padded
+from enginesmith.compiler.rewrites.bounded.padded import Padded
 from enginesmith.compiler.rewrites.bounded.readers import again, aligned, axis_of, each_row, first, require
 
 
@@ -21,20 +22,28 @@ def _from_start(g: Builder, index: Any, *lengths: Any) -> Any:
 def _gather(g: Builder, node: ir.Node) -> Any:
     source, x, picks = node.inputs[0], padded.of(node.inputs[0]), padded.of(node.inputs[1])
     index, nested = padded.filled(g, node.inputs[1], 0), node.op_type == "GatherND"
-    start, depth = (0, g.size(index, -1)) if nested else (axis_of(g, node, 0), 1)
-    require(isinstance(depth, int) and not nodes.attribute(node, "batch_dims") and (x or picks))
+    shared = nodes.attribute(node, "batch_dims", 0)
+    start, depth = (shared, g.size(index, -1)) if nested else (axis_of(g, node, 0), 1)
+    require(isinstance(depth, int) and (x or picks) and all(one.axis >= shared for one in (x, picks) if one))
     indexed = range(start, start + depth)
     if x and x.axis not in indexed:
-        return each_row(g, node, x.axis if x.axis < start else x.axis - depth + g.rank(index) - nested)
+        return each_row(g, node, x.axis if x.axis < start else x.axis - depth + g.rank(index) - nested - shared)
     data, lengths = padded.whole(source), padded.sizes(g, source)[start : start + depth]
     if not all(isinstance(length, int) for length in lengths):
         index = _from_start(g, index, *lengths)
     for axis, length in zip(indexed, lengths):  # the padding of an index reads row 0
         if picks and not isinstance(length, padded.Count) and not (isinstance(length, int) and length):
-            data = padded.with_spare_row(g, data, axis)
+            data = padded.with_spare_rows(g, data, axis)
     result = again(g, node, data, index)[0]
     require(not picks or picks.axis < g.rank(index) - nested)
-    return padded.cut(g, result, start + picks.axis, picks.count) if picks else result
+    return padded.cut(g, result, start + picks.axis - shared, picks.count) if picks else result
+
+
+def _gather_elements(g: Builder, node: ir.Node) -> Any:
+    x, picks, axis = first(node), padded.of(node.inputs[1]), axis_of(g, node, 0)
+    require(x.axis == axis and (not picks or picks.axis == axis))
+    result = again(g, node, x.data, _from_start(g, padded.filled(g, node.inputs[1], 0), x.count))[0]
+    return padded.cut(g, result, axis, picks.count) if picks else result
 
 
 def _scatter_rows(g: Builder, node: ir.Node) -> Any:
@@ -55,9 +64,24 @@ def _scatter_rows(g: Builder, node: ir.Node) -> Any:
 
 
 def _scatter_elements(g: Builder, node: ir.Node) -> Any:
-    x, axis = first(node), axis_of(g, node, 0)
-    require(x.axis == axis and not padded.of(node.inputs[1]))
-    return padded.cut(g, again(g, node, x.data, _from_start(g, node.inputs[1], x.count))[0], axis, x.count)
+    (x, picks, updates), axis = map(padded.of, node.inputs), axis_of(g, node, 0)
+    require(all(one.axis == axis for one in (x, picks, updates) if one) and bool(picks) == bool(updates))
+    data, length = padded.whole(node.inputs[0]), padded.sizes(g, node.inputs[0])[axis]
+    if not picks:
+        result = again(g, node, data, _from_start(g, node.inputs[1], length))[0]
+    else:
+        (index, values), count = aligned(g, node.inputs[1:])
+        end, longer = g.size(data, axis), padded.with_spare_rows(g, data, axis, count.room)
+        spare = g.along(padded.rows(g, count.room) + end, axis, g.rank(data))
+        index = g.Where(Padded(index, axis, count).valid(g), _from_start(g, index, length), spare)
+        result = g.slice(again(g, node, longer, index, values)[0], axis, 0, end)
+    return padded.cut(g, result, axis, x.count) if x else result
 
 
-RULES = {"Gather": _gather, "GatherND": _gather, "ScatterND": _scatter_rows, "ScatterElements": _scatter_elements}
+RULES = {
+    "Gather": _gather,
+    "GatherND": _gather,
+    "GatherElements": _gather_elements,
+    "ScatterND": _scatter_rows,
+    "ScatterElements": _scatter_elements,
+}

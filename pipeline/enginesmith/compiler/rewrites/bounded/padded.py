@@ -45,9 +45,9 @@ class Padded:
         return g.along(valid(g, self.count), self.axis, g.rank(self.data))
 
     def filled(self, g: Builder, fill: Any) -> Any:
-        if self.data.dtype == _T.BOOL:
-            return g.Or(self.data, g.Not(self.valid(g))) if fill else g.And(self.data, self.valid(g))
-        return g.Where(self.valid(g), self.data, fill)
+        if self.data.dtype != _T.BOOL:
+            return g.Where(self.valid(g), self.data, fill)
+        return g.Or(g.And(valid := self.valid(g), self.data), g.And(g.Not(valid), g.cast(fill, _T.BOOL)))
 
 
 def of(value: ir.Value | None) -> Padded | None:
@@ -143,9 +143,9 @@ def resized(g: Builder, data: Any, axis: int, space: Size) -> Any:
     return g.Gather(data, g.Min(rows(g, space), g.vector([length - 1])), axis=axis)
 
 
-def with_spare_row(g: Builder, x: Any, axis: int) -> Any:
-    """So that row 0 can be read even from an empty tensor."""
-    spare = g.expand(g.constant(0, x.dtype), [1 if at == axis else size for at, size in enumerate(g.sizes(x))])
+def with_spare_rows(g: Builder, x: Any, axis: int, number: Size = 1) -> Any:
+    """With zeros at its end, which lets row 0 be read even from an empty tensor."""
+    spare = g.expand(g.constant(0, x.dtype), [number if at == axis else size for at, size in enumerate(g.sizes(x))])
     return g.Concat(x, spare, axis=axis)
 
 

@@ -198,6 +198,18 @@ def _concat(g: Builder, node: ir.Node) -> Any:
     return padded.cut(g, g.Gather(joined, padded.resized(g, at, 0, count.room), axis=axis), axis, count)
 
 
+@_reads("Pad")
+def _pad(g: Builder, node: ir.Node) -> Any:
+    x, pads = first(node), nodes.integers(nodes.operand(node, 1))
+    require(pads and nodes.operand(node, 3) is None)
+    before, after = pads[x.axis], pads[x.axis + g.rank(x.data)]
+    if not before and not after:
+        return each_row(g, node)
+    require(min(before, after) >= 0 and nodes.attribute(node, "mode", "constant") == "constant")
+    longer = again(g, node, x.filled(g, nodes.operand(node, 2) or 0))[0]
+    return padded.cut(g, longer, x.axis, padded.total(g, [x.count, before + after]))
+
+
 @_reads("Split")
 def _split(g: Builder, node: ir.Node) -> Any:
     x = first(node)

@@ -35,7 +35,7 @@ def positions_with_a_count(g: Builder, node: ir.Node) -> Any:
 def compress_with_a_count(g: Builder, node: ir.Node) -> Any:
     x, axis = _along(g, node)
     at, count = _true_positions(g, node.inputs[1])
-    return padded.cut(g, g.Gather(padded.with_spare_row(g, x, axis), at, axis=axis), axis, count)
+    return padded.cut(g, g.Gather(padded.with_spare_rows(g, x, axis), at, axis=axis), axis, count)
 
 
 @rewrite("Unique")
@@ -45,7 +45,7 @@ def unique_by_sorting(g: Builder, node: ir.Node) -> Any:
     source, (x, axis) = node.inputs[0], _along(g, node)
     given = padded.of(source).count if x is not source and x is padded.whole(source) else None
     length = g.vector([given.value if given else g.size(x, axis)])
-    x = padded.with_spare_row(g, x, axis)
+    x = padded.with_spare_rows(g, x, axis)
     others = [at for at in range(g.rank(x)) if at != axis]
     width = g.product([g.size(x, at) for at in others])
     table = g.reshape(g.Transpose(x, perm=[axis, *others]), [g.size(x, axis), width])
