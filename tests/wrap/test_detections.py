@@ -11,7 +11,7 @@ from enginesmith.core.records import Signature
 from enginesmith.core.samples import Sample, SampleSet
 from enginesmith.frontend.wrap import answers
 from enginesmith.frontend.wrap.framing import Span
-from enginesmith.frontend.wrap.pictures import picture
+from enginesmith.frontend.wrapping.pictures import picture
 from enginesmith.jobs.run import Progress
 from enginesmith.measure.answers import visible
 from enginesmith.measure.comparison import Comparison, Limits
@@ -167,12 +167,12 @@ def test_a_close_call_may_go_either_way(change):
     ("change", "spoil", "cause"),
     [
         (nudged("boxes", (slice(None), slice(0, 4, 2)), 14), None, "'boxes'"),
-        (nudged("scores", (2, 0), -0.8), None, "a box is missing"),
+        (nudged("scores", (slice(2, 4), 0), -0.7), None, "a box is missing"),
         (lambda b, s, step: step.model_copy(update={"iou": 1}), None, "one too many"),
         (lambda b, s, step: step.model_copy(update={"min_score": 0.85}), None, "a box is missing"),
         (None, lambda got: got["labels"][0, :3].fill(1), "'labels'"),
         (None, lambda got: got["labels"][0, :1].fill(2), "a class that the model does not have"),
-        (None, lambda got: got["count"].fill(2), "is not the number of rows"),
+        (None, lambda got: got["count"].fill(6), "is not the number of rows"),
         (None, lambda got: got["boxes"][0, -1].fill(1), "is not zero after"),
         (None, lambda got: got["scores"][0, :1].fill(0.6), "not best first"),
     ],
