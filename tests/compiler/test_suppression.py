@@ -18,6 +18,41 @@ from tests.compiler.test_bounded import FLOAT, INT64, build_in_rtx, fixed, graph
 from tests.conftest import CPU_AND_RTX
 
 MIN_SCORE = 0.25
+FAULT = """
+    from unittest import mock
+
+    from enginesmith.compiler.rewrites import suppression
+    from enginesmith.rewrites import rewrite
+
+    @rewrite("NonMaxSuppression")
+    def too_lenient(g, node):
+        exact = suppression._overlap
+        with mock.patch.object(suppression, "_overlap", lambda g, a, b, threshold: exact(g, a, b, 0.5)):
+            return suppression.suppress_in_rounds.lower(g, node)
+"""
+FASTER_R_CNN = """
+    from torchvision.models.detection import FasterRCNN, faster_rcnn
+    from torchvision.models.detection.anchor_utils import AnchorGenerator
+    from torchvision.ops import MultiScaleRoIAlign
+
+    class Levels(nn.Module):
+        out_channels = 8
+
+        def __init__(self):
+            super().__init__()
+            self.fine, self.coarse = nn.Conv2d(3, 8, 8, 8), nn.Conv2d(8, 8, 2, 2)
+
+        def forward(self, x):
+            return {"0": (x := 20 * self.fine(x)), "1": self.coarse(x)}
+
+    def Model():
+        return FasterRCNN(
+            Levels(), min_size=64, max_size=64, rpn_anchor_generator=AnchorGenerator(((8,), (32,)), ((1.0,),) * 2),
+            box_roi_pool=MultiScaleRoIAlign(["0", "1"], 2, 2, canonical_scale=16),
+            box_head=faster_rcnn.TwoMLPHead(32, 16), box_predictor=faster_rcnn.FastRCNNPredictor(16, 3),
+            rpn_pre_nms_top_n_test=30, rpn_post_nms_top_n_test=20, box_detections_per_img=15,
+        )
+"""
 
 
 def graph(iou, limit, batch="batch", length="n"):
@@ -108,3 +143,33 @@ def test_the_operator_with_classes_of_its_own(centred, limit, length, tmp_path):
     assert not gaps and "NonMaxSuppression" not in {node.op_type for node in nodes.walk(plain)}
     assert runner(plain)(inputs)["y"].tolist() == runner(model)(inputs)["y"].tolist()
     build_in_rtx(plain, tmp_path, **({"n": 50} if length == "n" else {}))
+
+
+def test_verification_catches_a_fault_in_the_rewrite(project):
+    def make(g, corner, scores):
+        boxes = g.Concat(corner, corner + 1, axis=2)
+        return {"y": fixed(g, g.NonMaxSuppression(boxes, scores, [8], [0.4]), 24)}
+
+    files.save(graph_of(make, corner=(FLOAT, 1, 30, 2), scores=(FLOAT, 1, 1, 30)), project.folder / "net.onnx")
+    keys = {"model": {"source": "net.onnx"}, "inputs": None, "dims": None}
+    assert project.deploy(["tensorrt-rtx"], **keys).status == "passed"
+    project.write("rules.py", FAULT)
+    report = project.deploy(["tensorrt-rtx"], rewrites=["rules.py:too_lenient"], **keys)
+    assert "the rewrite too_lenient of NonMaxSuppression changes the result" in report.reason
+
+
+def test_faster_r_cnn_is_built_whole(project):
+    project.model(FASTER_R_CNN)
+    step = {"decode": "torchvision", "min_score": 0, "iou": 1, "limit": 20}
+    inputs = {"images": {"shape": [1, 3, 64, 64], "range": [0, 1]}}
+    report = project.deploy(["tensorrt-rtx"], inputs=inputs, dims=None, wrap={"after": {"detections": step}})
+    assert report.status == "passed", report.reason
+    assert {"NonZero", "NonMaxSuppression", "RoiAlign"} <= {finding.op for finding in report.findings}
+    images = {"images": np.random.default_rng(5).random((1, 3, 64, 64), np.float32)}
+    (boxes, labels, scores), got = (
+        project.eager(images),
+        runner(files.load(project.out / report.targets[0].graph))(images),
+    )
+    assert 0 < got["count"][0] == len(boxes) < 20
+    for name, want in (("boxes", boxes), ("labels", labels), ("scores", scores)):
+        np.testing.assert_allclose(got[name][0, : len(want)], want, atol=1e-3)
