@@ -115,6 +115,8 @@ def uses(g, x, ids):
         "best": best[0],
         "best places": best[1],
         "written back": g.ScatterND(x, at, rows * 2),
+        "last written": g.ScatterND(some, [[-1]], [8.0]),
+        "last added to": g.ScatterElements(some, [-1, 0], [8.0, 1.0], reduction="add"),
         "summed": g.ScatterElements(*sums, reduction="add"),
         "summed by rows": g.ScatterND(sums[0], g.Unsqueeze(-picked, axes=[1]), sums[2], reduction="add"),
     }

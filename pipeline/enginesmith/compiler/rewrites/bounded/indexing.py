@@ -49,13 +49,16 @@ def _gather_elements(g: Builder, node: ir.Node) -> Any:
 def _scatter_rows(g: Builder, node: ir.Node) -> Any:
     """Each padding row of the updates gets a spare row of its own, since a sum takes a round for each collision."""
     x, picks, updates = map(padded.of, node.inputs)
+    data, depth = padded.whole(node.inputs[0]), g.size(padded.whole(node.inputs[1]), -1)
+    require(isinstance(depth, int) and (not x or x.axis < depth))
+    lengths = padded.sizes(g, node.inputs[0])[:depth]
+    if x and not picks:
+        return padded.cut(g, again(g, node, data, _from_start(g, node.inputs[1], *lengths))[0], x.axis, x.count)
     require(picks and updates and picks.axis == updates.axis == 0 and g.rank(picks.data) == 2)
     (index, values), count = aligned(g, node.inputs[1:])
-    data, depth = padded.whole(node.inputs[0]), g.size(index, 1)
-    require(isinstance(depth, int) and (not x or x.axis < depth))
-    sizes, cell = g.sizes(data), g.constant(0)
-    for at, length in enumerate(padded.sizes(g, node.inputs[0])[:depth]):
-        cell = cell * sizes[at] + _from_start(g, g.Gather(index, at, axis=1), length)
+    sizes, cell, index = g.sizes(data), g.constant(0), _from_start(g, index, *lengths)
+    for at in range(depth):
+        cell = cell * sizes[at] + g.Gather(index, at, axis=1)
     cells = g.product(sizes[:depth])
     cell = g.Unsqueeze(g.Where(padded.valid(g, count), cell, padded.rows(g, count.room) + cells), axes=[1])
     longer = g.Concat(g.reshape(data, [cells, *sizes[depth:]]), values, axis=0)
