@@ -70,8 +70,9 @@ def render(source: str, found: Description, trusted: bool = False) -> tuple[str,
         lines += [*_comment(found.needs_args, "  "), "  args: {}   # FILL IN: the factory's arguments"]
         to_fill.append("model.args")
     lines.append("  # checkpoint: weights.pth")
-    lines.append("inputs:" + ("   # guessed from the first layer: check the sizes" if found.guessed else ""))
-    lines += [f"  {_flow(name)}: {_flow(spec)}" for name, spec in found.inputs.items()]
+    if "before" not in found.steps.wrap:  # with frames, data.preprocess sizes the model's input
+        lines.append("inputs:" + ("   # guessed from the first layer: check the sizes" if found.guessed else ""))
+        lines += [f"  {_flow(name)}: {_flow(spec)}" for name, spec in found.inputs.items()]
     for name in found.unknown_inputs:
         lines.append(f"  {_flow(name)}: {{shape: [batch, FILL-IN], dtype: float32}}   # such as [batch, 3, 224, 224]")
         to_fill.append(f"inputs.{name}.shape")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from enginesmith.config.schema import Blueprint, Input, Preprocess
+from enginesmith.config.schema import Blueprint, Preprocess
 from enginesmith.core.errors import listing
 from enginesmith.core.records import Record
 from enginesmith.core.targets import Dim
@@ -100,7 +100,6 @@ def _torchvision(source: Source) -> Recognised:
             "torchvision gives each photograph a size of its own, and the engine fits them all into "
             f"{recipe.letterbox}, so upright ones come out smaller. Set data.preprocess.letterbox to your frames' shape"
         )
-    source.inputs = {"images": Input(shape=[1, 3, *(recipe.letterbox or recipe.resize or ())], range=(0, 1))}
     step = {"decode": "torchvision", "min_score": 0.25, "iou": 1, "limit": heads.detections_per_img}
     return _framed(source, recipe, {"detections": step}, *notes)
 
@@ -124,7 +123,8 @@ def _hugging_face(source: Source, name: str) -> Recognised:
     notes = []
     if after.get("detections", {}).get("decode") == "detr_sigmoid":
         notes.append("each box keeps its best class alone, where transformers may list it once for each likely class")
-    if not (recipe := source.preprocessor and source.preprocessor.recipe):
+    recipe = source.preprocessor and source.preprocessor.recipe
+    if not recipe or recipe.crop:  # the answers must cover the whole frame
         processor = source.preprocessor and hf.image_processor(name, {})
         sides: Any = source.inputs["pixel_values"].shape[-2:] if processor else ()
         if not processor or not (recipe := recipes.near_processor(processor, sides, whole="detections" in after)):

@@ -90,12 +90,13 @@ def _read(path: str, trusted: bool) -> Any:
     restricts = "SAFE_LOAD" in vars(inspect.getmodule(torch_safe_load))
     if not trusted and not restricts:
         raise EnginesmithError(f"{path} holds Python objects, and loading those can run code. {advice}")
-    admitted = torch.serialization.get_safe_globals()
+    admitted, here = torch.serialization.get_safe_globals(), Path.cwd()
     with tempfile.TemporaryDirectory() as folder:
         # It drops quotes from a path, and takes only .pt for a suffix.
-        (link := Path(folder, "checkpoint.pt")).symlink_to(path)
+        Path(folder, "checkpoint.pt").symlink_to(path)
         try:
-            return torch_safe_load(str(link), **({"safe_only": not trusted} if restricts else {}))[0]
+            os.chdir(folder)
+            return torch_safe_load("checkpoint.pt", **({"safe_only": not trusted} if restricts else {}))[0]
         except Exception as error:
             cause = error.__cause__ or error
             if not trusted and isinstance(cause, pickle.UnpicklingError):
@@ -104,8 +105,9 @@ def _read(path: str, trusted: bool) -> Any:
                     f"{advice}"
                 ) from error
             raise EnginesmithError(f"Ultralytics cannot load {path} ({brief(cause, 160)})") from error
-        finally:  # or its classes would be admitted in every later checkpoint
-            torch.serialization.clear_safe_globals()
+        finally:
+            os.chdir(here)
+            torch.serialization.clear_safe_globals()  # or its classes would be admitted in every later checkpoint
             torch.serialization.add_safe_globals(admitted)
 
 
