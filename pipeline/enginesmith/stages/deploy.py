@@ -112,10 +112,12 @@ def _build(
     report, known, data = done.report, exported.result, Data(run, config, exported)
     report.inputs, report.outputs, report.dims = known.signature.inputs, known.signature.outputs, known.signature.dims
     report.steps = known.signature.steps
+    report.state, report.generation = known.signature.state, known.signature.generation
     report.route, report.repairs = known.route, known.repairs
     report.model_hash = exported.files.under(GRAPH, f"{GRAPH}.data", *GENERATED).digest
     report.warnings += [*filter(None, [run.cache.warning]), *known.warnings]
     _check_against(config, known)
+    report.classes = data.classes()
     done.files |= exported.files.paths("bundle/")
     reduced = {repr(form) for target in targets if (form := backends.form(target)).graph != "float"}
     run.scheduler.shares = len(reduced) or 1  # each has a search of its own, and a single one wants every core
