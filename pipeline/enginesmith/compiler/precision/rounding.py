@@ -25,10 +25,10 @@ AIM = 0.5  # of the limit: the device sums in another order than the simulation,
 _SMALL = 1 << 21
 
 
-def steering(bundle: Bundle) -> Iterator[Sample]:
+def steering(bundle: Bundle, batches: int | None = 6) -> Iterator[Sample]:
     """Every kind of sample, but not the large batches of a large model, which only repeat the small ones."""
     fewest = max(2, min(map(bundle.count, bundle.samples()), default=2))
-    for sample in itertools.chain(bundle.samples(), itertools.islice(bundle.data("held_out"), 6)):
+    for sample in itertools.chain(bundle.samples(), itertools.islice(bundle.data("held_out"), batches)):
         small = sum(array.nbytes for array in sample.inputs.values()) <= _SMALL
         if small or bundle.count(sample) <= fewest:
             yield sample
@@ -78,21 +78,23 @@ def reduce(task: search.Task, model: ir.Model, folder: Path) -> Reduced:
         what = "has weights that FP16 can hold" if runs_here else f"can compute in {name} safely"
         raise EnginesmithError(f"no layer of this model {what}, so this would be FP32; use precision: fp32")
 
+    deciding = None if bundle.signature.steps.after == "detections" else 6  # a few boxes are far worse than most
+
     def converted(chosen: Collection[str]) -> ir.Model:
         half.convert(copy := model.clone(), set(chosen), half.element(task.form))
         return copy
 
-    def excess(chosen: Collection[str]) -> float:
+    def excess(chosen: Collection[str], batches: int | None = deciding) -> float:
         if stored and runs_here:
             run = stored.open(stored.in_half(set(possible) - set(chosen)))
         else:
             run = simulation.open_model(converted(chosen))
-        return Comparison(limits, bundle.signature).run(run, steering(bundle)).excess()
+        return Comparison(limits, bundle.signature).run(run, steering(bundle, batches)).excess()
 
     workers.progress(f"rounding to {name}")
     tried = [(excess(safe), safe)]
     if tried[0][0] > AIM:
-        ranked = search.rank(safe, excess, clock)
+        ranked = search.rank(safe, lambda group: excess(group, 6), clock)
         result.most_sensitive = layers.labels(model, itertools.chain(*ranked[:5]), ())[:5]
 
         def good_enough(count: int) -> bool:
