@@ -26,8 +26,10 @@ data:
     images: ${EVALUATION_DIR:-val}
     labels: ${EVALUATION_LABELS:-instances.json}   # COCO JSON, or a folder of YOLO text files
 accuracy: {metric: map, max_drop: 0.01}
+stand_ins: true   # without the photographs, go on, and mark the INT8 engine as unfit to ship
 targets:
   - {backend: openvino, precision: fp32}
   - {backend: openvino, precision: fp16}
   - {backend: openvino, precision: int8}
+  - {backend: onnxruntime, precision: fp32}
   - {backend: tensorrt-rtx, precision: fp16, optional: true}

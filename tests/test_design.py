@@ -9,6 +9,8 @@ from enginesmith import backends
 from enginesmith.core.precisions import PRECISIONS
 from enginesmith.core.storage import PACKAGE
 
+COUNTS = ("dataset", "step")  # whose `limit` is a number of samples or of boxes
+
 
 def nodes_outside(*homes):
     for path in PACKAGE.rglob("*.py"):
@@ -49,7 +51,7 @@ def test_only_the_comparison_reads_a_limit():
     readers = {
         place.partition(":")[0]
         for place, node in nodes_outside("measure/comparison.py")
-        if isinstance(node, ast.Attribute) and node.attr == "limit" and ast.unparse(node.value) != "dataset"
+        if isinstance(node, ast.Attribute) and node.attr == "limit" and ast.unparse(node.value) not in COUNTS
     }
     assert readers == {"nightly/gates.py"}  # which reads the limit that a report has stored
 

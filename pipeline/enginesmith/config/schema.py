@@ -58,7 +58,7 @@ def source_kind(source: str) -> str:
 
 class Model(Section):
     source: str
-    """timm:NAME, torchvision:NAME, hf:ID, file.py:factory, package.module:factory, x.onnx, x.pt2 or TorchScript."""
+    """timm:NAME, torchvision:NAME, hf:ID, file.py:factory, package.module:factory, x.onnx, x.pt2 or x.pt."""
     task: Annotated[str, one_of(("generate",))] | None = None
     """generate: deploy a Hugging Face model with its key-value cache, for `engine.generate`."""
     pretrained: bool = True

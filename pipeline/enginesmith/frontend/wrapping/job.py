@@ -16,8 +16,8 @@ from enginesmith.core.samples import Arrays, corner, generate, shape_points
 from enginesmith.core.storage import GRAPH, SKELETON, SKELETON_GRAPH
 from enginesmith.frontend.export import finishing
 from enginesmith.frontend.wrap import answers, candidates
-from enginesmith.frontend.wrapping.references import WrappedReferences
 from enginesmith.frontend.wrap.subject import Wrapped
+from enginesmith.frontend.wrapping.references import WrappedReferences
 from enginesmith.jobs import workers
 from enginesmith.measure.answers import CANDIDATES
 

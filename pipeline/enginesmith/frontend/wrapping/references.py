@@ -12,8 +12,8 @@ from enginesmith.config.steps import FRAME, side_axes
 from enginesmith.core.records import Point, Signature, TensorSpec
 from enginesmith.core.samples import Arrays, Kind, Sample, bounds, corner
 from enginesmith.frontend.export.references import References
-from enginesmith.frontend.wrapping.pictures import picture
 from enginesmith.frontend.wrap.subject import Wrapped
+from enginesmith.frontend.wrapping.pictures import picture
 from enginesmith.measure import answers
 from enginesmith.measure.parity import largest_error
 
