@@ -126,3 +126,26 @@ def test_a_third_night_is_raced_against_the_stored_engines(old, cli):
     ] * 2
     assert cli("history", "plan.yaml").stdout.count(" promoted ") == 7  # with the column's title
     assert_right(enginesmith.load(old / "store/latest/small/openvino-fp16"), old)
+
+
+def test_a_folder_of_format_2_opens_whole_and_takes_new_weights(project, cli):
+    import torch
+
+    unpack(RELEASED / "format-2.tar.gz", project.folder)
+    for path, kind in ((project.out / "report.json", Report), (project.out / "bundle/bundle.json", StoredBundle)):
+        assert_whole(path.read_text(), kind.read(path))
+    assert Report.read(project.out / "report.json").format == 2
+    x = np.random.default_rng(0).uniform(-1, 1, (2, 32)).astype(np.float32)
+    (want,) = project.eager({"input": x})
+    np.testing.assert_allclose(enginesmith.load(project.out)({"x": x})["output_0"], want, atol=1e-5)
+
+    weights = {
+        "0.weight": torch.eye(32),
+        "0.bias": torch.zeros(32),
+        "2.weight": torch.eye(4, 32),
+        "2.bias": torch.ones(4),
+    }
+    torch.save(weights, project.folder / "new.pth")
+    done = cli("refit", "out", "new.pth", "--set", "model.source=net.py:build")
+    assert done.returncode == 0, done.stdout + done.stderr
+    np.testing.assert_allclose(enginesmith.load(project.out)({"x": x})["output_0"], x[:, :4].clip(0) + 1, atol=1e-5)

@@ -34,9 +34,12 @@ def test_defaults(read):
 
 @pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.stem)
 def test_shipped_configs_are_valid(path, monkeypatch, tmp_path):
-    for name in ("REVCOL_DIR", "MIVOLO_DIR", "MIVOLO_TIMM_DIR", "TEXT_RECOGNITION_DIR"):
+    for name in ("REVCOL_DIR", "MIVOLO_DIR", "MIVOLO_TIMM_DIR", "TEXT_RECOGNITION_DIR", "FASTESTDET_DIR"):
         monkeypatch.setenv(name, str(tmp_path))
-    assert {"openvino-fp32", "onnxruntime-fp32"} <= {target.name for target in read_config(path).targets}
+    (tmp_path / "configs").mkdir()
+    (tmp_path / "configs/coco.names").touch()
+    targets = {target.name for target in read_config(path).targets}
+    assert "openvino-fp32" in targets and any(name.startswith("tensorrt") for name in targets)
 
 
 @pytest.mark.parametrize(
