@@ -22,20 +22,32 @@ from enginesmith.config.reading import Document
 from enginesmith.config.schema import Config
 from enginesmith.core.records import TargetReport
 from enginesmith.core.samples import Arrays, corner, generate
+from enginesmith.core.storage import GRAPH
 from enginesmith.frontend.sources.subject import Subject
 from enginesmith.jobs.run import started
 from enginesmith.stages import deploy
 from enginesmith.stages.data import Data
 from enginesmith.stages.model import Export
 
+_OWN = Path(__file__).with_name("race_models.py")
 MODELS: dict[str, dict[str, Any]] = {
     "volo": {"source": "timm:volo_d1_224", "pretrained": False},
     "resnet50": {"source": "timm:resnet50.a1_in1k"},
     "vit": {"source": "hf:google/vit-base-patch16-224"},
     "swin": {"source": "timm:swin_tiny_patch4_window7_224", "pretrained": False},
     "distilbert": {"source": "hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english"},
+    "resnet18": {"source": "torchvision:resnet18", "pretrained": False},
+    "vgg16": {"source": "torchvision:vgg16", "pretrained": False},
+    "densenet121": {"source": "torchvision:densenet121", "pretrained": False},
+    "repvgg": {"source": "timm:repvgg_a0", "pretrained": False},
+    "mobilenetv3": {"source": "torchvision:mobilenet_v3_large", "pretrained": False},
+    "unet": {"source": f"{_OWN}:unet"},
+    "yolo11n": {"source": f"{_OWN}:yolo11n"},
 }
+TRANSFORMERS = ("volo", "vit", "swin", "distilbert")
+SIDES = {"unet": 128, "yolo11n": 640}  # of the images, where no hub gives them
 CALIBRATION_BATCHES = 32
+FEW_SAMPLES = 10
 
 
 def arguments(description: str | None, models: list[str]) -> argparse.ArgumentParser:
@@ -47,17 +59,28 @@ def arguments(description: str | None, models: list[str]) -> argparse.ArgumentPa
 
 
 class Contenders:
-    def __init__(self, name: str, images: Path, work: Path) -> None:
+    def __init__(self, name: str, images: Path, work: Path, for_speed: bool = False) -> None:
+        """Where only speed is measured, a few calibration samples and no evaluation set will do."""
         self.name, self.folder, self.out = name, (work / name).absolute(), (work / name / "ours").absolute()
         self.folder.mkdir(parents=True, exist_ok=True)
         forms = [("openvino", "fp32"), ("openvino", "int8"), ("onnxruntime", "fp32"), ("onnxruntime", "int8")]
         targets = [{"backend": backend, "precision": precision} for backend, precision in forms]
         targets += [{"backend": "tensorrt-rtx", "precision": name} for name in ("int8", "bf16", "fp8", "int4")]
-        keys = {"name": name, "model": MODELS[name], "data": self._data(images.absolute()), "targets": targets}
-        self.config = Document(name, Path.cwd(), keys | {"benchmark": False}).validate(Config)
+        keys: dict[str, Any] = {"name": name, "model": MODELS[name], "targets": targets, "benchmark": False}
+        keys["data"] = data = self._data(images.absolute())
+        if for_speed:
+            keys["data"] = {"calibration": data["calibration"] | {"limit": FEW_SAMPLES}}
+            keys["targets"] = targets[:3]
+        if for_speed and name == "distilbert":  # at one token, its INT8 error keeps half of its layers in float
+            keys["dims"] = {"length": {"min": 8, "opt": 32, "max": 128}}
+        if side := SIDES.get(name):
+            keys |= {"inputs": {"x": {"shape": ["batch", 3, side, side]}}, "dims": {"batch": {"min": 1, "max": 8}}}
+            keys["data"]["preprocess"] = {"resize": side, "crop": side, "mean": [0.45] * 3, "std": [0.225] * 3}
+        self.config = Document(name, Path.cwd(), keys).validate(Config)
         with started(LiveProgress(), name) as run:
-            data = Data(run, self.config, run.do(Export.of(self.config), "export"))
-            self.bundle = data.whole(self.config.targets[0], sets := data.sets(), data.summary(sets))
+            stage = Data(run, self.config, run.do(Export.of(self.config), "export"))
+            self.bundle = stage.whole(self.config.targets[0], sets := stage.sets(), stage.summary(sets))
+            self.exported = stage.exported.files.folder / GRAPH
         self._subject: Subject | None = None
 
     def _data(self, images: Path) -> dict[str, Any]:
@@ -66,8 +89,6 @@ class Contenders:
             for role, part in (("calibration", texts[:300]), ("evaluation", texts[300:])):
                 (self.folder / f"{role}.txt").write_text("\n".join(part))
             return {role: {"texts": self.folder / f"{role}.txt"} for role in ("calibration", "evaluation")}
-        if not MODELS[self.name].get("pretrained", True):  # only speed is measured on random weights
-            return {"calibration": {"images": images / "calibration", "limit": 10}}
         evaluation = {"images": images / "evaluation", "labels": images / "evaluation/labels.csv"}
         return {"calibration": {"images": images / "calibration"}, "evaluation": evaluation}
 
@@ -144,7 +165,7 @@ class Contenders:
 
         def quantise(path: Path) -> None:
             nncf.set_log_level(logging.ERROR)
-            kind = None if self.name == "resnet50" else nncf.ModelType.TRANSFORMER
+            kind = nncf.ModelType.TRANSFORMER if self.name in TRANSFORMERS else None
             model = nncf.quantize(ov.Core().read_model(source), nncf.Dataset(list(self.calibration())), model_type=kind)
             ov.save_model(model, path, compress_to_fp16=False)
 
