@@ -1,0 +1,48 @@
+"""What a backend tells of the speed passes that pay for one target."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from enginesmith.core import host
+
+
+@dataclasses.dataclass(frozen=True)
+class Costs:
+    """Nanoseconds that a runtime spends on a 3x3 convolution. scripts/winograd_costs.py fits them."""
+
+    direct: float
+    """For each multiply-add of its own convolution."""
+    direct_weight: float
+    product: float
+    """For each multiply-add of Winograd's main product."""
+    weight: float
+    spread: float
+    """For each element of the input's tiles, to gather and transform it."""
+    collect: float
+    """For each element of the result's tiles, to transform it back."""
+    layer: float
+    """To start the kernels of one layer."""
+    crossing: float
+    """For each element that goes between the runtime's layout and ours."""
+    by_channels_last: bool = False
+    """It crosses faster with a step through [batch, height, width, channels]."""
+    few_tiles: int = 0
+    """With at most this many tiles, the weights should be the product's first operand."""
+
+    def here(self) -> Costs | None:
+        """They were fitted with AVX2. AVX-512 is taken to halve arithmetic and nothing else; others are unknown."""
+        features = host.cpu()["features"]
+        if "avx512f" in features:
+            return dataclasses.replace(self, direct=self.direct / 2, product=self.product / 2)
+        return self if "avx2" in features else None
+
+
+@dataclasses.dataclass(frozen=True)
+class Passes:
+    asked: tuple[str, ...] = ()
+    """Of those that a target gets only by asking."""
+    without: tuple[str, ...] = ()
+    """It goes without these, even if they are asked for, unless `tune` finds that one pays."""
+    costs: Costs | None = None
+    """With them it gets Winograd's convolution, which needs all of FP32's digits."""

@@ -1,0 +1,130 @@
+"""Images as rows of channels, and Winograd's convolution F(4x4, 3x3) on them, in plain operators.
+
+A tensor is [row, batch, channel] here. Which pixel lies in which row is known when the graph is built, so one constant
+Gather does any padding, tiling, cropping or repeating, and the batch size appears nowhere.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from enginesmith.backends.passes import Costs
+from enginesmith.compiler.graphs.builder import Builder
+from enginesmith.compiler.speed.linear import Layer
+
+STEP, SIDE = 4, 6  # of a tile of results, and of the tile of inputs under it
+_POINTS = (0, 0.625, -0.625, 1.5, -1.5)  # exact in binary, and they lose fewer digits than 0, 1, -1, 2 and -2
+
+
+def _evaluation(terms: int) -> np.ndarray:
+    """Of a polynomial at the points, and at infinity."""
+    return np.vstack([np.vander(_POINTS, terms, increasing=True), np.eye(terms)[-1]])
+
+
+_KERNEL, _INPUT, _OUTPUT = _evaluation(3), np.linalg.inv(_evaluation(SIDE)).T, _evaluation(STEP).T
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rows:
+    value: Any
+    places: np.ndarray
+    """[height, width] -> row. Tensors that share this array have the same layout."""
+    count: int
+    zeros: bool = False
+    """The last row, which no pixel has, holds zeros."""
+
+    def holding(self, value: Any, zeros: bool) -> Rows:
+        return dataclasses.replace(self, value=value, zeros=zeros)
+
+    def gathered(self, g: Builder, rows: np.ndarray) -> Any:
+        return g.Gather(self.value, g.constant(rows.reshape(-1).astype(np.int32)), axis=0)
+
+
+def _in_order(height: int, width: int) -> np.ndarray:
+    return np.arange(height * width).reshape(height, width)
+
+
+def enter(g: Builder, image: ir.Value, costs: Costs) -> Rows:
+    """The Pad stands before the Reshape, or OpenVINO would take the three for a shuffle of channels, and fail."""
+    _, channels, height, width = image.shape
+    if costs.by_channels_last:
+        last = g.Reshape(g.Transpose(image, perm=[0, 2, 3, 1]), [-1, height * width, channels])
+        padded = g.Pad(g.Transpose(last, perm=[1, 0, 2]), [0, 0, 0, 1, 0, 0])
+        return Rows(padded, _in_order(height, width), height * width + 1, True)
+    padded, count = g.Pad(g.Transpose(image, perm=[2, 3, 0, 1]), [0, 0, 0, 0, 1, 0, 0, 0]), (height + 1) * width
+    return Rows(g.Reshape(padded, [count, -1, channels]), _in_order(height, width), count, True)
+
+
+def leave(g: Builder, x: Rows, channels: int, costs: Costs) -> Any:
+    pixels = x.gathered(g, x.places)
+    if costs.by_channels_last:
+        last = g.Reshape(g.Transpose(pixels, perm=[1, 0, 2]), [-1, *x.places.shape, channels])
+        return g.Transpose(last, perm=[0, 3, 1, 2])
+    return g.Transpose(g.Reshape(pixels, [*x.places.shape, -1, channels]), perm=[2, 3, 0, 1])
+
+
+def aligned(g: Builder, operands: list[Rows]) -> list[Rows]:
+    """In one layout: the first that gives each pixel a row of its own."""
+    if all(one.places is operands[0].places for one in operands):
+        return operands
+    plain = Rows(None, _in_order(*operands[0].places.shape), operands[0].places.size + 1)
+    layout = next((one for one in operands if len(np.unique(one.places)) == one.places.size), plain)
+    moved = []
+    for one in operands:
+        rows = np.full(layout.count, one.count - 1)
+        rows[layout.places] = one.places
+        spare = layout.places.max() < layout.count - 1
+        moved.append(one if one.places is layout.places else layout.holding(one.gathered(g, rows), one.zeros and spare))
+    return moved
+
+
+def halved(g: Builder, x: Rows) -> Rows:
+    """By a 2x2 max pool."""
+    height, width = (size // 2 for size in x.places.shape)
+    corners = (x.places[down::2, across::2][:height, :width] for down in (0, 1) for across in (0, 1))
+    a, b, c, d = (x.gathered(g, np.append(corner, x.count - 1)) for corner in corners)
+    return Rows(g.Max(g.Max(a, b), g.Max(c, d)), _in_order(height, width), height * width + 1, x.zeros)
+
+
+def starts(size: int, dilation: int) -> np.ndarray:
+    """Each tile's first result along one axis. With a dilation, the tiles interleave."""
+    return np.concatenate([np.arange(first, size, STEP * dilation) for first in range(dilation)])
+
+
+def convolved(g: Builder, x: Rows, layer: Layer, costs: Costs) -> Rows:
+    """36 products of a tile's transform with the kernel's give 16 results, for which the direct way needs 144."""
+    if not x.zeros:
+        x = Rows(g.Pad(x.value, [0, 0, 0, 1, 0, 0]), x.places.copy(), x.count + 1, True)
+    sizes, taps, written = tuple(layer.result.shape[2:]), [], []
+    for size, given, dilation, pad in zip(sizes, x.places.shape, layer.dilations, layer.pads):
+        pixels = np.arange(SIDE)[:, None] * dilation + starts(size, dilation)  # [position, tile]
+        taps.append(np.where((pixels >= pad) & (pixels - pad < given), pixels - pad, -1))
+        written.append(np.divmod(np.argsort(pixels[:STEP], None)[:size], pixels.shape[1]))
+    framed = np.pad(x.places, (0, 1), constant_values=x.count - 1)
+    picked = framed[taps[0][:, None, :, None], taps[1][None, :, None, :]]
+    tiles, transform = picked[0, 0].size, g.constant(_INPUT.astype(np.float32))
+    # One axis at a time is a third of the arithmetic.
+    spread = g.MatMul(transform, g.Reshape(x.gathered(g, picked), [SIDE, -1]))
+    spread = g.Reshape(g.MatMul(transform, g.Reshape(spread, [SIDE, SIDE, -1])), [SIDE**2, -1, layer.inputs])
+    weights = np.kron(_KERNEL, _KERNEL) @ layer.weights.reshape(-1, 9).T
+    weights = weights.astype(np.float32).reshape(SIDE**2, layer.outputs, layer.inputs)
+    if flipped := tiles <= costs.few_tiles:
+        mixed = g.MatMul(weights, g.Transpose(spread, perm=[0, 2, 1]))
+    else:
+        mixed = g.MatMul(spread, np.ascontiguousarray(weights.transpose(0, 2, 1)))
+    back = np.pad(np.kron(_OUTPUT, _OUTPUT), ((0, 1), (0, 0))).astype(np.float32)  # with zeros for the next padding
+    result = g.MatMul(back, g.Reshape(mixed, [SIDE**2, -1]))
+    if flipped:
+        result = g.Transpose(g.Reshape(result, [len(back), layer.outputs, -1]), perm=[0, 2, 1])
+    if layer.has_bias:
+        bias = np.pad(np.tile(layer.bias.astype(np.float32), (STEP**2, 1, 1)), ((0, 1), (0, 0), (0, 0)))
+        result = g.Add(result if flipped else g.Reshape(result, [len(back), -1, layer.outputs]), bias)
+    (down, row), (across, column) = written
+    places = np.arange(STEP**2 * tiles).reshape(STEP, STEP, *picked.shape[2:])
+    count = len(back) * tiles
+    places = places[down[:, None], across, row[:, None], column]
+    return Rows(g.Reshape(result, [count, -1, layer.outputs]), places, count, True)
