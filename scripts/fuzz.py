@@ -37,6 +37,7 @@ import torch
 import yaml
 from enginesmith.backends import BUILT_IN
 from enginesmith.backends.onnxruntime import driver as onnxruntime
+from enginesmith.backends.passes import Costs
 from enginesmith.compiler import speed
 from enginesmith.compiler.graphs import files, tidying
 from enginesmith.compiler.graphs.builder import Builder, Decline
@@ -51,6 +52,7 @@ from enginesmith.frontend.export import routes
 from enginesmith.jobs import workers
 from enginesmith.stages.deploy import deploy
 from fuzz_models import Draft
+from winograd_costs import everywhere
 
 TARGETS = [
     {"backend": "onnxruntime", "precision": "fp32", "options": {"threads": 1}},
@@ -179,11 +181,13 @@ def graphs(exported: ir.Model, report: Report, result: Result) -> Iterator[tuple
 
     yield "export", exported
     judged = set[tuple[str, ...]]()
-    for chosen in dict.fromkeys(speed.chosen(one.without_passes, one.with_passes) for one in BUILT_IN.values()):
+    usual = [one.passes_for(one.setup()) for one in BUILT_IN.values()]
+    doubtful = [dataclasses.replace(passes, without=(), costs=None) for passes in usual]  # as `tune` may choose
+    for passes in dict.fromkeys([*usual, *doubtful]):
         model, acted = exported.clone(), tuple[str, ...]()
-        for name in chosen:
+        for name in speed.chosen(passes.without, passes.asked):
             try:
-                count = speed.PASSES[name](model)
+                count = speed.run(name, model, passes.costs)
             except Exception as error:
                 result.caught[f"pass {name}"] = f"crashes: {brief(error)}"
                 break
@@ -256,6 +260,7 @@ def work(seeds: list[int], folder: Path, pool: Callable[[], workers.Pool]) -> No
             pool() as processes,
             mock.patch.dict(os.environ, ENGINESMITH_CACHE=scratch),
             mock.patch("tempfile.tempdir", scratch),
+            mock.patch.object(Costs, "here", everywhere),  # these layers are too small for Winograd's way to pay
         ):
             result = examine(seed, kept, processes)
         result.seconds, sys.path[:] = round(time.process_time() - start, 2), path
@@ -311,7 +316,7 @@ def summary(results: list[Result]) -> Iterator[str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--seeds", default="0-1999", help="numbers and inclusive ranges, parted by commas")
+    parser.add_argument("--seeds", default="0-2199", help="numbers and inclusive ranges, parted by commas")
     options = parser.parse_args()
     spans = [part.split("-") for part in options.seeds.split(",")]
     results = run([seed for span in spans for seed in range(int(span[0]), int(span[-1]) + 1)], options.folder.resolve())

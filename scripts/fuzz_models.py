@@ -16,8 +16,19 @@ import numpy as np
 import torch
 
 HEAD = "import torch\nfrom torch import nn\nfrom torch.nn import functional as F\nfrom torchvision import ops\n"
+TRAINED = """
+
+def trained(norm, spread=1):
+    for values in norm.state_dict().values():
+        values.copy_(torch.randn(values.shape) / 2)
+    if hasattr(norm, "running_var"):
+        norm.running_var.uniform_(-spread, spread).exp_()
+    return norm.eval()
+"""
 LARGEST = 60_000  # elements of a tensor
 STEPS: list[Callable[[Draft], str]] = []
+ALGEBRA: list[Callable[[Draft], str]] = []  # for the passes on layers' weights; a model starts with one from this seed
+ALGEBRA_FROM = 2000
 _INTEGERS = [
     ("uint8", 0, 255), ("int8", -128, 127), ("int16", -3000, 3000), ("int32", -(2**20), 2**20),
     ("int32", -(2**30), 2**30), ("int64", -50, 50), ("int64", 0, 2**20), ("int64", -(2**40), 2**40),
@@ -47,7 +58,7 @@ class Draft(random.Random):
         self.lines: list[str] = []
         self.steps: list[str] = []
         self._scope: dict[str, Any] = {"self": torch.nn.Module(), "out": []}
-        exec(HEAD, self._scope)
+        exec(HEAD + TRAINED, self._scope)
         rng = np.random.default_rng(seed)
         samples = (self.draw(point, rng) for point in self.points)
         self._states: list[Any] = [
@@ -56,7 +67,7 @@ class Draft(random.Random):
         torch.manual_seed(seed)
         wanted = self.pick(1, 2, 2, 3)
         while len(self.steps) < wanted:
-            self._try(self.choice(STEPS))
+            self._try(self.choice(ALGEBRA if seed >= ALGEBRA_FROM and (not self.steps or self.flag()) else STEPS))
         if "integers" not in self.steps:
             del self.inputs["k"]
 
@@ -97,8 +108,9 @@ class Draft(random.Random):
     def source(self) -> str:
         members = "".join(f"        self.m{index} = {text}\n" for index, text in enumerate(self.members))
         body = "".join(f"        {line}\n" for line in self.lines)
+        head = HEAD + TRAINED * ("trained" in members)
         return (
-            f"{HEAD}\n\nclass Model(nn.Module):\n    def __init__(self):\n        super().__init__()\n{members}\n"
+            f"{head}\n\nclass Model(nn.Module):\n    def __init__(self):\n        super().__init__()\n{members}\n"
             f"    def forward(self, {', '.join(self.inputs)}):\n        out = []\n{body}        return x, *out\n\n\n"
             "def build():\n    torch.manual_seed(0)\n    return Model().eval()\n"
         )
@@ -138,6 +150,18 @@ class Draft(random.Random):
     def linear(self, given: int, made: int) -> str:
         return self.member(f"nn.Linear({given}, {made}, bias={self.random() < 0.8})")
 
+    def conv(self, *settings: Any, rank: int = 2) -> str:
+        return self.member(f"nn.Conv{rank}d({', '.join(map(str, settings))}, bias={self.random() < 0.7})")
+
+    def batch_norm(self, channels: int, rank: int = 2) -> str:
+        return self.member(f"trained(nn.BatchNorm{rank}d({channels}), {self.pick(1, 1, 4)})")
+
+    def image(self, channels: int, fixed: bool = False) -> None:
+        """Give `x` four axes and these channels."""
+        self.do(f"x = {self.conv(self.channels(), channels, 1)}(x).tanh()")
+        if fixed and None in self.shape[2:]:
+            self.do(f"x = F.interpolate(x, {self.ints(2, 3, 11)}, mode='bilinear')")
+
     def ranked(self, rank: int) -> list[Any]:
         while len(self.shape) != rank:
             self.do("x = x.flatten(-2)" if len(self.shape) > rank else "x = torch.stack([x, x.cos(), -x], -1)")
@@ -155,8 +179,8 @@ class Draft(random.Random):
         return int(self.shape[-1])
 
 
-def step(weight: int = 1) -> Callable[[Callable[[Draft], str]], None]:
-    return lambda function: STEPS.extend([function] * weight)
+def step(weight: int = 1, among: list[Any] = STEPS) -> Callable[[Callable[[Draft], str]], None]:
+    return lambda function: among.extend([function] * weight)
 
 
 def _window(d: Draft, rank: int) -> tuple[tuple[int, ...], ...]:
@@ -476,6 +500,100 @@ def recurrence(d: Draft) -> str:
     d.need(max(d._states[2]["x"].shape[:2]) <= 24)  # PyTorch traces a fixed length step by step, which is slow
     layer = d.member(f"nn.{d.pick('LSTM', 'GRU', 'RNN')}({settings})")
     return f"x = {layer}(x)[0]"
+
+
+def _activated(d: Draft, text: str) -> str:
+    return d.pick("F.relu", "F.relu", "F.silu", "F.relu6", "F.hardswish", "F.sigmoid", "F.leaky_relu", "") + f"({text})"
+
+
+@step(4, ALGEBRA)
+def three_by_three(d: Draft) -> str:
+    """Stacks of them, with what may stand between two."""
+    d.image(width := d.pick(2, 3, 8), fixed=True)
+    for _ in range(d.randint(1, 3)):
+        dilation = d.ints(2, 1, d.pick(1, 1, 3))
+        made = _activated(d, f"{d.conv(width, width, 3, 1, dilation, dilation)}(x)")
+        odd = d.conv(2 * width, width, 3, 1, d.ints(2, 0, 2))
+        d.do(
+            d.pick(
+                f"x = {made}",
+                f"x = {_activated(d, f'x {d.choice(_OPERATORS)} {made}')}",
+                f"x = {d.batch_norm(width)}({made}) * {d.weights(width, 1, 1)}",
+                f"x = F.max_pool2d({made}, 2, ceil_mode={d.flag()})",
+                f"x = F.interpolate({made}, scale_factor={d.ints(2, 1, 2)})",
+                f"x = {odd}(torch.cat([{made}, x], 1))",
+                f"x = {made}.clamp({d.pick(-0.1, 0.1)}); out.append(x)",
+            )
+        )
+    return d.pick("x = x.flatten(1)", f"x = {d.conv(width, 4, 3, 1, 1)}(x)")
+
+
+_OPERATORS = "++-*"
+
+
+@step(3, ALGEBRA)
+def parallel_branches(d: Draft) -> str:
+    d.image(width := d.pick(4, 6))
+    stride, groups = d.pick(1, 1, 2), d.pick(1, 1, 2, width)
+
+    def branch(kernel: tuple[int, int], dilation: int = 1) -> str:
+        pads = tuple(size // 2 * dilation for size in kernel)
+        made = f"{d.conv(width, width, kernel, stride, pads, dilation, d.pick(groups, groups, groups, 1))}(x)"
+        return d.pick(made, f"{d.batch_norm(width)}({made})", f"{made} * 0.7", f"{d.conv(width, width, 1)}({made})")
+
+    terms = [branch(d.pick((3, 3), (5, 5))), *(branch(d.pick((1, 1), (1, 3), (3, 3)), d.pick(1, 1, 2)) for _ in "ab")]
+    terms += d.sample(["x", f"{d.batch_norm(width)}(x)", "x.cos()"], d.randint(0, 2) * (stride == 1))
+    return f"x = {' + '.join(d.sample(terms, len(terms)))}"
+
+
+@step(2, ALGEBRA)
+def low_rank(d: Draft) -> str:
+    given, width = d.width(), d.pick(4, 6)
+    thin = f"{d.linear(2, width)}({d.linear(given, 2)}(x)){d.pick('', ' * 0.5', f' * {d.weights(width)}')}"
+    return f"x = {d.linear(given, width)}(x) + {thin}"
+
+
+@step(4, ALGEBRA)
+def resampled(d: Draft) -> str:
+    d.image(width := d.pick(6, 48), fixed=d.flag())
+    mode, size = d.pick("nearest", "nearest", "nearest-exact", "bilinear", "bicubic"), d.pick(2.0, 2.0, 2.0, 1.5)
+    large = f"F.interpolate(x, {d.pick(*[f'scale_factor={size}'] * 3, 'size=(12, 14)')}, mode={mode!r})"
+    kernel = d.pick((1, 1, 0), (3, 1, 1))
+    pool = d.pick(f"F.avg_pool2d(t, 3, 2, {d.pick(0, 1)}, {d.flag()}, {d.flag()})", "t.mean((2, 3), True)")
+    return d.pick(
+        lambda: f"x = {d.conv(width, 4, *kernel)}({large})",
+        lambda: (
+            f"t = F.interpolate(x[:, :2], scale_factor=2.0, mode='bilinear').sin(); "
+            f"x = {d.conv(width + 2, 4, *kernel)}(torch.cat([t, F.interpolate(x, scale_factor=2.0)], 1))"
+        ),
+        lambda: f"t = {d.conv(width, 8, 1)}(x); x = {pool}",
+    )()
+
+
+@step(3, ALGEBRA)
+def normed(d: Draft) -> str:
+    if d.random() < 0.3:
+        norm = d.member(f"trained(nn.LayerNorm({(width := d.width())}, 0.01, bias={d.flag()}))")
+        return f"t = {norm}(x); x = {d.linear(width, 4)}(t) * {d.pick(1, f'{d.linear(width, 4)}(t).tanh()')}"
+    d.image(width := d.pick(4, 6))
+    norm = d.pick(*[d.batch_norm(width)] * 2, d.member(f"trained(nn.GroupNorm(2, {width}, 0.01))"))
+    return d.pick(
+        *[f"x = {d.conv(width, 4, d.pick(1, 2, 3), d.pick(1, 2), d.pick(0, 0, 0, 1), 1, d.pick(1, 2))}({norm}(x))"] * 3,
+        f"x = {d.linear(width, 3)}({d.batch_norm(width, 1)}(x.amax((2, 3))))",
+    )
+
+
+@step(3, ALGEBRA)
+def siblings(d: Draft) -> str:
+    d.image(width := d.pick(3, 4), fixed=d.flag())
+    window, gate = d.pick((1, 1, 0), (3, 2, 1)), _activated(d, "{}")
+    a, b, wide = (gate.format(f"{d.conv(width, made, *window)}(x)") for made in (2, 5, 32))
+    return d.pick(
+        f"out.append({a}); x = {b}",
+        f"a, b = {wide}.chunk(2, 1); x = a * b.cos()",
+        f"t = x.movedim(1, -1); x = torch.cat([{d.linear(width, 2)}(t), {d.linear(width, 3)}(t)], -1)",
+        "x = F.interpolate(x, (16, 17)).softmax(1)",
+    )
 
 
 if __name__ == "__main__":

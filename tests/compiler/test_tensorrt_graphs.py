@@ -152,7 +152,7 @@ def test_what_only_looks_like_a_pattern_is_left_alone(old, new, left):
 
 
 def test_cpu_backends_get_none_of_these_passes():
-    assert set(TENSORRT.with_passes) == speed.ON_REQUEST <= speed.PASSES.keys()
+    assert set(TENSORRT.with_passes) <= speed.ON_REQUEST <= speed.PASSES.keys()
     for text in (ATTENTION, CONVOLUTIONS % MISH[0]):
         for backend in (backends.OPENVINO, backends.ONNXRUNTIME):
             assert not speed.apply(parsed(text), backend.without_passes, backend.with_passes)

@@ -1,5 +1,5 @@
-"""`tune` on a GPU: which form of the graph gives the fastest engine. What fuses depends on the precision, so each form
-is taken all the way to a verified engine before it is timed."""
+"""Which form of the graph an engine is made from. What fuses and what is accurate depend on the precision, so each
+form is taken all the way to a verified engine."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from collections.abc import Callable
 
 from enginesmith.config.targets import Target
 from enginesmith.core.errors import EnginesmithError
-from enginesmith.core.records import Tuning
+from enginesmith.core.records import Lowered, Tuning
 from enginesmith.jobs.job import Place
 from enginesmith.measure.bundle import Bundle
 from enginesmith.stages import engines, tuning
-from enginesmith.stages.graphs import Lowering
+from enginesmith.stages.graphs import Lowering, adopt
 from enginesmith.stages.results import Results
 
 
@@ -21,10 +21,11 @@ def race_on_device(
 ) -> None:
     """Put the winner's float graph in `results`. When the caller makes its engine, those jobs are done already."""
     run, target, usual = lowering.run, lowering.target, results.graph
-    if not target.tune or target.device == "cpu" or not engines.capability(place, target.setup).run:
+    if not target.tune or lowering.races_graphs or not engines.capability(place, target.setup).run:
         return
     assert usual is not None
-    forms, field = {"": (usual, results.passes)}, list[tuning.Contestant]()
+    forms = {"": (usual, Lowered(passes=results.passes, added_bytes=results.added_bytes))}
+    field = list[tuning.Contestant]()
 
     def enter(change: str) -> None:
         trial = dataclasses.replace(results, graph=forms[change][0])
@@ -48,4 +49,5 @@ def race_on_device(
         run.note(f"the forms of the graph were not raced: {error}")
         return
     if trials:
-        (results.graph, results.passes), results.tuning = forms[field[winner].name], Tuning(trials=trials)
+        adopt(results, *forms[field[winner].name])
+        results.tuning = Tuning(trials=trials)

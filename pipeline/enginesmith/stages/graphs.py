@@ -6,6 +6,7 @@ import dataclasses
 from pathlib import Path
 
 from enginesmith import backends
+from enginesmith.backends.passes import Passes
 from enginesmith.config.targets import Target
 from enginesmith.core.errors import EnginesmithError, listing, location
 from enginesmith.core.precisions import FP32, PRECISIONS, Precision
@@ -56,8 +57,7 @@ class SpeedUp(Job[Lowered]):
     graph: Files
     signature: Signature
     rewrites: Choice
-    without: tuple[str, ...]
-    asked: tuple[str, ...] = ()
+    passes: Passes
 
     def needs(self) -> Needs:
         return Needs(servers.GRAPH, Lowered, rank=1, user_code=True)
@@ -65,7 +65,7 @@ class SpeedUp(Job[Lowered]):
     def run(self, folder: Path) -> Lowered:
         from enginesmith.stages import lowering
 
-        return lowering.speed_up(self.graph.path, self.signature, self.rewrites, self.without, self.asked, folder)
+        return lowering.speed_up(self.graph.path, self.signature, self.rewrites, self.passes, folder)
 
 
 class Lower(Job[Lowered]):
@@ -118,44 +118,54 @@ class Lowering:
     rewrites: Choice
     speed_passes: bool
 
+    @property
+    def passes(self) -> Passes:
+        return backends.named(self.target.backend).passes_for(self.target.setup)
+
+    @property
+    def races_graphs(self) -> bool:
+        """Whether its float graphs can be timed as they are. Other targets are raced as engines."""
+        return self.target.device == "cpu" and backends.form(self.target).graph == "float"
+
     def finish(self, results: Results) -> Files:
         target = self.target
-        forms = {"": self._fastest(results, backends.named(target.backend).without_passes)}
-        if target.tune and target.device == "cpu" and backends.form(target).graph == "float":
+        forms = {"": self.fastest(results)}
+        if target.tune and self.races_graphs:
             forms |= self.other_forms(*forms[""])
         field = tuple(tuning.Contestant(name, graph, target.setup) for name, (graph, _) in forms.items())
         winner, trials = tuning.race(
             self.run, f"{target.name}: tune form", field, self.bundle, 0.4 * target.tune_seconds
         )
-        graph, results.passes = forms[field[winner].name]
         results.tuning = Tuning(trials=trials) if trials else None
-        return graph
+        return adopt(results, *forms[field[winner].name])
 
-    def other_forms(self, usual: Files, passes: dict[str, int]) -> dict[str, tuple[Files, dict[str, int]]]:
+    def other_forms(self, usual: Files, done: Lowered) -> dict[str, tuple[Files, Lowered]]:
         """For `tune`: the graphs that have one pass less or more than the usual one, each with its passes."""
-        without, forms = backends.named(self.target.backend).without_passes, {}
-        changes = {f"without {name}": (*without, name) for name in tuning.OPTIONAL_PASSES if name in passes}
+        without, forms = self.passes.without, {}
+        changes = {f"without {name}": (*without, name) for name in tuning.OPTIONAL_PASSES if name in done.passes}
         changes |= {f"with {name}": tuple(other for other in without if other != name) for name in without}
         for change, left_out in changes.items():
             try:
-                graph, acted = self._fastest(Results(), left_out)
+                graph, acted = self.fastest(Results(), left_out)
             except EnginesmithError as error:
                 self.run.note(f"the graph {change} was not raced: {error}")
                 continue
-            if acted != passes and graph.digest != usual.digest:
+            if acted.passes != done.passes and graph.digest != usual.digest:
                 forms[change] = graph, acted
         return forms
 
-    def _fastest(self, results: Results, without: tuple[str, ...]) -> tuple[Files, dict[str, int]]:
+    def fastest(self, results: Results, without: tuple[str, ...] | None = None) -> tuple[Files, Lowered]:
         """If the speed passes spoil the graph, each is left out in turn, and then all of them."""
-        attempts, backend = [without] if self.speed_passes else [], backends.named(self.target.backend)
+        usual = self.passes
+        without = usual.without if without is None else without
+        attempts = [without] if self.speed_passes else []
         for left_out in attempts:
             title = f"{self.target.name}: speed passes"
-            title += "".join(f" with {name}" for name in backend.without_passes if name not in left_out)
-            title += "".join(f" without {name}" for name in left_out if name not in backend.without_passes)
-            job = SpeedUp(self.exported, self.bundle.signature, self.rewrites, left_out, backend.with_passes)
+            title += "".join(f" with {name}" for name in usual.without if name not in left_out)
+            title += "".join(f" without {name}" for name in left_out if name not in usual.without)
+            passes = dataclasses.replace(usual, without=left_out)
             try:
-                faster = self.run.do(job, title)
+                faster = self.run.do(SpeedUp(self.exported, self.bundle.signature, self.rewrites, passes), title)
             except EnginesmithError as error:
                 self.run.note(f"the speed passes were undone: {error}")
                 break
@@ -163,13 +173,13 @@ class Lowering:
                 break
             graph, miss = self._lowered(results, faster.files)
             if miss is None:
-                return graph, faster.result.passes
+                return graph, faster.result
             self.run.note(f"the speed passes were undone: {miss}")
             attempts += [(*without, name) for name in faster.result.passes if left_out == without]
         graph, miss = self._lowered(results, None)
         if miss is not None:
             raise EnginesmithError(f"{self._culprit(results)} changes the result: {miss}")
-        return graph, {}
+        return graph, Lowered()
 
     def _lowered(self, results: Results, faster: Files | None, only: str | None = None) -> tuple[Files, str | None]:
         """The graph, and why it will not do."""
@@ -196,6 +206,11 @@ class Lowering:
             if len(used) == 1 or self._lowered(results, None, name)[1]:
                 return f"the rewrite {name} of {finding.op}{location(None, finding.source)}"
         return f"rewriting ({listing(used) or 'for ONNX Runtime, or for the narrower `dims`'})"
+
+
+def adopt(results: Results, graph: Files, done: Lowered) -> Files:
+    results.graph, results.passes, results.added_bytes = graph, done.passes, done.added_bytes
+    return graph
 
 
 def has_plugin(results: Results) -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from enginesmith import backends
+from enginesmith.backends.passes import Passes
 from enginesmith.compiler import speed
 from enginesmith.compiler.graphs import files, tidying
 from enginesmith.compiler.rewrites import driver, legacy_files
@@ -53,12 +54,12 @@ def check(
     return results
 
 
-def speed_up(
-    graph: Path, signature: Signature, choice: Choice, without: Sequence[str], asked: Sequence[str], folder: Path
-) -> Lowered:
-    if passes := speed.apply(model := _narrowed(graph, signature), without, asked):
-        _save(model, _rules(choice), folder)
-    return Lowered(passes=passes)
+def speed_up(graph: Path, signature: Signature, choice: Choice, passes: Passes, folder: Path) -> Lowered:
+    before = files.weight_bytes(model := _narrowed(graph, signature))
+    if not (counts := speed.apply(model, passes.without, passes.asked, passes.costs)):
+        return Lowered()
+    _save(model, _rules(choice), folder)
+    return Lowered(passes=counts, added_bytes=files.weight_bytes(model) - before)
 
 
 def lower(

@@ -16,7 +16,15 @@ from enginesmith.measure.bundle import Bundle
 from enginesmith.stages import servers
 
 # The passes whose gain depends most on the runtime and the processor. Each form leaves one of them out.
-OPTIONAL_PASSES = ("selections", "token rows", "index maps", "joint projections")
+OPTIONAL_PASSES: tuple[str, ...] = (
+    "selections",
+    "token rows",
+    "index maps",
+    "joint projections",
+    "winograd",
+    "small kernels",
+)
+OPTIONAL_PASSES += ("sibling layers", "parted convolutions", "outer softmax")
 
 
 @dataclass(frozen=True)

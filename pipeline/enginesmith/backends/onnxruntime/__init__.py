@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import PositiveInt
 
+from enginesmith.backends.passes import Costs, Passes
 from enginesmith.backends.spec import Backend, Form, Grids
 from enginesmith.core import host
 from enginesmith.core.fields import Section, one_of
@@ -22,6 +23,16 @@ class OnnxRuntimeOptions(Section):
     """How far ONNX Runtime optimises the graph when it loads it."""
     tf32: bool = False
     """On CUDA, let FP32 products round their inputs to 10 bits."""
+
+
+COSTS = Costs(0.0105, 0.05, 0.011, 0.15, 0.3, 0.25, 30000, 0.6, by_channels_last=True, few_tiles=20)
+
+
+def _passes(setup: Setup) -> Passes:
+    doubtful = ("sibling layers", "parted convolutions", "layer norms")
+    if setup.precision != "fp32" or setup.device_kind != "cpu":
+        return Passes(doubtful, doubtful)
+    return Passes((*doubtful, "uneven norms", "outer softmax"), doubtful, COSTS.here())
 
 
 def _challengers(setup: Setup, throughput: bool) -> list[dict[str, Any]]:
@@ -44,6 +55,7 @@ ONNXRUNTIME = Backend(
     options=OnnxRuntimeOptions,
     relaxed=lambda setup: setup.options.tf32 and setup.device_kind == "cuda",
     challengers=_challengers,
+    passes=_passes,
     matrices=Path(__file__).with_name("matrices"),
     domain="com.microsoft",
     suffixes=(".onnx",),

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import PositiveInt
 
+from enginesmith.backends.passes import Costs, Passes
 from enginesmith.backends.spec import Backend, Form, Grids
 from enginesmith.core import host
 from enginesmith.core.fields import Section, one_of
@@ -30,6 +31,20 @@ def grids(device: str) -> Grids:
     return Grids(False, top=63, stationary=True, signed_rows=on_cpu and not vnni, integer_scores=on_cpu and vnni)
 
 
+COSTS = Costs(0.0105, 0.05, 0.011, 0.15, 0.3, 0.25, 30000, 0.8)
+
+
+def _relaxed(setup: Setup) -> bool:
+    return setup.options.inference_precision in ("bf16", "f16")
+
+
+def _passes(setup: Setup) -> Passes:
+    doubtful = ("sibling layers", "parted convolutions", "layer norms")
+    if setup.precision != "fp32" or _relaxed(setup):
+        return Passes(doubtful, doubtful)
+    return Passes((*doubtful, "uneven norms"), doubtful, COSTS.here() if setup.device_kind == "cpu" else None)
+
+
 def _challengers(setup: Setup, throughput: bool) -> list[dict[str, Any]]:
     """It starts from one thread on each physical core, so every count is a change."""
     return [{"streams" if throughput else "threads": count} for count in host.thread_counts() if setup.device == "cpu"]
@@ -51,7 +66,8 @@ OPENVINO = Backend(
     | {("cpu", "int4"): Form("blocks", opset=21)},
     options=OpenVinoOptions,
     run_time_options=frozenset(OpenVinoOptions.model_fields),
-    relaxed=lambda setup: setup.options.inference_precision in ("bf16", "f16"),
+    relaxed=_relaxed,
+    passes=_passes,
     challengers=_challengers,
     matrices=Path(__file__).with_name("matrices"),
     domain="org.openvinotoolkit",

@@ -10,8 +10,20 @@ import onnx_ir as ir
 from enginesmith.backends.passes import Costs
 from enginesmith.compiler.graphs import tidying
 from enginesmith.compiler.speed import (
-    activations, attention, borders, branches, index_maps, masks, norms, resampling, rows, scales, selections, shapes,
-    siblings, winograd,
+    activations,
+    attention,
+    borders,
+    branches,
+    index_maps,
+    masks,
+    norms,
+    resampling,
+    rows,
+    scales,
+    selections,
+    shapes,
+    siblings,
+    winograd,
 )  # fmt: skip
 
 # In order: each of the first eight clears the way for those after it, and Winograd's leaves no convolution to others.

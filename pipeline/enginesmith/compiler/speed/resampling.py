@@ -60,7 +60,9 @@ def pool_first(model: ir.Model) -> int:
             axes = nodes.integers(nodes.operand(pool, 1)) or settings.get("axes") or [0]
             shrinks = settings.get("keepdims", 1) and all(axis % rank > 1 for axis in axes)
         else:
-            padded = any(settings.get("pads", ())) or "SAME" in settings.get("auto_pad", "") or settings.get("ceil_mode")
+            padded = (
+                any(settings.get("pads", ())) or "SAME" in settings.get("auto_pad", "") or settings.get("ceil_mode")
+            )
             shrinks = pool.op_type != "AveragePool" or math.prod(settings.get("strides", ())) > 1
             shrinks &= not (padded and settings.get("count_include_pad"))
         if shrinks and _pays(one, one.inputs - one.outputs):
@@ -137,7 +139,10 @@ def _on_the_small_side(
             continue
         g, rest, terms = Builder(model, one.node), [], []
         for part, weights in zip(parts, np.split(one.weights, np.cumsum(widths)[:-1], 1)):
-            own, resize = one.changed(weights=weights, has_bias=one.has_bias and not terms), nodes.made_by(part, "Resize")
+            own, resize = (
+                one.changed(weights=weights, has_bias=one.has_bias and not terms),
+                nodes.made_by(part, "Resize"),
+            )
             if resize and len(part.uses()) == 1 and not part.is_graph_output() and suits(own, resize):
                 terms.append(make(g, own, resize))
             else:

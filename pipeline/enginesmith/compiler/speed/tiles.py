@@ -34,8 +34,9 @@ class Rows:
     places: np.ndarray
     """[height, width] -> row. Tensors that share this array have the same layout."""
     count: int
+    """The last row belongs to no pixel."""
     zeros: bool = False
-    """The last row, which no pixel has, holds zeros."""
+    """It holds zeros."""
 
     def holding(self, value: Any, zeros: bool) -> Rows:
         return dataclasses.replace(self, value=value, zeros=zeros)
@@ -77,8 +78,7 @@ def aligned(g: Builder, operands: list[Rows]) -> list[Rows]:
     for one in operands:
         rows = np.full(layout.count, one.count - 1)
         rows[layout.places] = one.places
-        spare = layout.places.max() < layout.count - 1
-        moved.append(one if one.places is layout.places else layout.holding(one.gathered(g, rows), one.zeros and spare))
+        moved.append(one if one.places is layout.places else layout.holding(one.gathered(g, rows), one.zeros))
     return moved
 
 

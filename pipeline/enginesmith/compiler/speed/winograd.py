@@ -1,4 +1,4 @@
-"""Chooses the 3x3 convolutions that are faster by Winograd's method, and the nodes that stay in its layout with them."""
+"""Chooses the 3x3 convolutions that are faster by Winograd's method, and the nodes that stay in its layout."""
 
 from __future__ import annotations
 

@@ -1,0 +1,202 @@
+"""The passes that do less arithmetic: where they act, where they must not, and that a fault in one is caught."""
+
+import collections
+import dataclasses
+import re
+
+import fuzz
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+from enginesmith import backends
+from enginesmith.backends import onnxruntime, openvino
+from enginesmith.backends.passes import Costs
+from enginesmith.compiler import speed
+from enginesmith.compiler.graphs import files, nodes, tidying
+from enginesmith.compiler.precision import layers
+from enginesmith.compiler.speed import winograd
+from enginesmith.config.targets import Target
+from enginesmith.core import host
+from enginesmith.report.rows import target_notes
+from winograd_costs import everywhere, stack
+
+from tests.compiler.test_rewrites import run
+
+SAME = "pads=[1,1,1,1]"
+UP = 'u = Resize<mode="{}", coordinate_transformation_mode="{}", nearest_mode="floor">(x, , twice)'
+NEAREST, LINEAR = UP.format("nearest", "asymmetric"), UP.format("linear", "align_corners")
+NORM = "n = BatchNormalization(x, a_4, b_4, c_4, v_4)"
+IMAGE, WIDE, TOKENS = "4,7,9", "48,4,5", "5,4"
+BRANCHES = (
+    f"[big] p = Conv<{SAME}>(x, w_4_4_3_3, d_4) [small] q = Conv(x, u_4_4_1_1) {NORM} s = Add(n, q) y = Add(p, s)"
+)
+STACK = f"""p = Conv<{SAME}>(x, w_4_4_3_3, a_4) r = Relu(p) q = Conv<pads=[2,1,2,0], dilations=[2,1]>(r, u_4_4_3_3)
+    s = Sigmoid(q) t = Conv<pads=[1,1,1,2]>(s, t_4_4_3_3, b_4) y = Add(t, x)"""
+U_NET = f"""p = Conv<{SAME}>(x, w_4_4_3_3, a_4) m = MaxPool<kernel_shape=[2,2], strides=[2,2]>(p)
+    q = Conv<{SAME}>(m, u_4_4_3_3) {NEAREST.replace("(x", "(q")} c = Concat<axis=1>(u, p)
+    y = Conv<{SAME}>(c, t_2_8_3_3)"""
+POOL = "p = Conv(x, w_6_4_1_1, a_6) y = AveragePool<kernel_shape=[2,2], strides=[2,2]%s>(p)"
+# By pass: the input's shape, the graph, and the operators that are left.
+ACTS = [
+    ("parallel branches", IMAGE, BRANCHES, "Conv"),
+    ("parallel branches", TOKENS, "p = MatMul(x, w_4_6) q = Add(p, a_6) d = MatMul(x, d_4_2) e = MatMul(d, e_2_6) "
+     "f = Mul(e, s_1) y = Add(q, f)", "MatMul Add"),
+    ("batch norms", IMAGE, f"{NORM} y = Conv<group=2>(n, w_6_2_3_3)", "Conv"),
+    ("uneven norms", IMAGE, f"{NORM} y = Conv(n, w_6_4_1_1)".replace("c_4", "far_4"), "Conv"),
+    ("layer norms", TOKENS, "n = LayerNormalization(x, a_4, b_4) y = MatMul(n, w_4_6)",
+     "LayerNormalization MatMul Add"),
+    ("early pools", IMAGE, POOL % "", "AveragePool Conv"),
+    ("late upsampling", IMAGE, f"{LINEAR} y = Conv(u, w_3_4_1_1, a_3)", "Conv Resize"),
+    ("late upsampling", IMAGE, f"{NEAREST} {LINEAR.replace('u =', 'l =')} t = Tanh(l) c = Concat<axis=1>(t, u) "
+     "y = Conv(c, w_3_8_1_1, a_3)", "Resize Tanh Conv Resize Conv Add"),
+    ("small kernels", WIDE, f"{NEAREST} y = Conv<{SAME}>(u, w_3_48_3_3, a_3)", "Conv DepthToSpace Slice"),
+    ("sibling layers", IMAGE, "p = Conv(x, w_2_4_1_1, a_2) q = Conv(x, u_2_4_1_1) r = Relu(p) s = Relu(q) "
+     "y = Sub(r, s)", "Conv Relu Split Sub"),
+    ("parted convolutions", IMAGE, "p = Conv(x, w_32_4_1_1, a_32) q, r = Split<axis=1, num_outputs=2>(p) y = Sub(q, r)",
+     "Conv Conv Sub"),
+    ("outer softmax", "4,16,16", "y = Softmax<axis=1>(x)", "ReduceMax Sub Exp ReduceSum Div"),
+]  # fmt: skip
+LEAVES = {
+    "a branch that is read elsewhere": (IMAGE, "p = Conv(x, w_4_4_1_1) q = Conv(x, u_4_4_1_1) r = Relu(q) "
+                                        "s = Add(p, q) y = Mul(s, r)"),
+    "a bare skip": (IMAGE, f"p = Conv<{SAME}>(x, w_4_4_3_3) y = Add(p, x)"),
+    "kernels that cross": (IMAGE, "p = Conv<pads=[0,1,0,1]>(x, w_4_4_1_3) "
+                           "q = Conv<pads=[1,0,1,0]>(x, u_4_4_3_1) y = Add(p, q)"),
+    "a shift before padding": (IMAGE, f"{NORM} y = Conv<{SAME}>(n, w_6_4_3_3)"),
+    "a norm of another axis": ("4,4", f"{NORM} y = MatMul(n, w_4_6)"),
+    "a pool that counts padding": (IMAGE, POOL % f", {SAME}, count_include_pad=1"),
+    "a smooth upsampling": (WIDE, f"{LINEAR} y = Conv<{SAME}>(u, w_3_48_3_3)"),
+    "a step of wrap": (IMAGE, BRANCHES.replace("[small]", '["wrap.before"]').replace(NORM, "n = Cos(x)")),
+}  # fmt: skip
+
+
+def parsed(shape, body):
+    """A name such as w_4_6 stands for random weights of that shape."""
+    head = f'<ir_version: 10, opset_import: ["" : 20]> g (float[batch,{shape}] x) => (y) <float[4] twice = {{1,1,2,2}}>'
+    proto, rng = onnx.parser.parse_model(f"{head} {{ {body} }}"), np.random.default_rng(0)
+    for name in dict.fromkeys(re.findall(r"\b[a-z]+(?:_\d+)+\b", body)):
+        kind, *sizes = name.split("_")
+        values = rng.uniform(*{"v": (0.5, 2), "far": (20, 30)}.get(kind, (-0.5, 0.5)), list(map(int, sizes)))
+        proto.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(values), name))
+    for index, node in enumerate((model := ir.from_proto(proto)).graph):
+        node.metadata_props.update({nodes.MODULE: node.name or "", nodes.SOURCE: f"net.py:{index}"})
+        node.name = f"node{index}"
+    tidying.infer_types(model)
+    return model
+
+
+def passed(shape, body, asked=(), costs=None):
+    """The graph after the passes, and those that acted. Its results may not change, and each node keeps a line."""
+    model, rng = parsed(shape, body), np.random.default_rng(1)
+    before, counts = model.clone(), speed.apply(model, asked=asked, costs=costs)
+    for batch in (1, 3):
+        inputs = {"x": rng.standard_normal((batch, *model.graph.inputs[0].shape[1:]), np.float32)}
+        (got,), (want,) = run(model.clone(), inputs), run(before.clone(), inputs)
+        np.testing.assert_allclose(got, want, atol=1e-5 * np.abs(want).max(), strict=True)
+    assert all(map(nodes.source_of, model.graph))
+    return model, counts
+
+
+@pytest.mark.parametrize(("name", "shape", "body", "left"), ACTS, ids=[case[0] for case in ACTS])
+def test_a_pass_leaves_less_to_do(name, shape, body, left):
+    model, counts = passed(shape, body, [name])
+    assert counts == {name: 1} and [node.op_type for node in model.graph] == left.split()
+
+
+@pytest.mark.parametrize("case", LEAVES)
+def test_no_pass_takes(case):
+    assert not passed(*LEAVES[case], ["uneven norms", "layer norms"])[1]
+
+
+def test_keep_fp32_finds_merged_branches_by_any_of_their_modules():
+    model, _ = passed(IMAGE, BRANCHES)
+    assert layers.matching(model, ["big"]) == layers.matching(model, ["small"]) == {model.graph[0].name}
+
+
+@pytest.mark.parametrize("costs", [openvino.COSTS, onnxruntime.COSTS], ids=["openvino", "onnxruntime"])
+@pytest.mark.parametrize(("shape", "body"), [(IMAGE, STACK), ("4,18,22", U_NET)], ids=["stack", "u-net"])
+def test_winograd_changes_the_layout_once_each_way(shape, body, costs):
+    model, counts = passed(shape, body, costs=everywhere(costs))
+    kinds = collections.Counter(node.op_type for node in model.graph)
+    assert counts == {"winograd": 3} and not kinds.keys() & {"Conv", "MaxPool", "Resize", "Shape"}
+    swaps = [node for node in model.graph if node.op_type == "Transpose" and len(nodes.attribute(node, "perm")) == 4]
+    assert len(swaps) == 2
+
+
+@pytest.mark.parametrize("costs", [openvino.COSTS, onnxruntime.COSTS], ids=["openvino", "onnxruntime"])
+def test_winograd_is_chosen_layer_by_layer(costs):
+    thin, wide, tiny = (3, 128, 56, 3), (128, 128, 28, 2), (256, 256, 5, 1)
+    assert [winograd.apply(stack(*shape), costs) for shape in (thin, wide, tiny)] == [2, 2, 0]
+    assert not winograd.apply(stack(*wide), dataclasses.replace(costs, crossing=100))
+
+
+def test_only_fp32_on_a_known_cpu_gets_winograd(monkeypatch):
+    def having(**keys):
+        known = [(one, device, precision) for one in backends.BUILT_IN.values() for device, precision in one.forms]
+        setups = [one.setup(**keys).changed(device=device, precision=precision) for one, device, precision in known]
+        return {(s.backend, s.device, s.precision) for s in setups if backends.named(s.backend).passes_for(s).costs}
+
+    monkeypatch.setattr(host, "cpu", lambda: {"features": ["avx2"]})
+    assert having() == {("openvino", "cpu", "fp32"), ("onnxruntime", "cpu", "fp32")}
+    relaxed = Target(backend="openvino", options={"inference_precision": "bf16"})
+    assert not backends.OPENVINO.passes_for(relaxed.setup).costs
+    monkeypatch.setattr(host, "cpu", lambda: {"features": ["asimddp"]})
+    assert not having()
+
+
+@pytest.fixture
+def deployed(project, monkeypatch):
+    """With the jobs in this process, where the test's changes hold, and with Winograd's way at any size."""
+    monkeypatch.setattr(Costs, "here", everywhere)
+    project.pool = fuzz.InProcess()
+
+    def deploy(shape, body, *targets, **keys):
+        files.save(parsed(shape, body), project.folder / "net.onnx")
+        keys |= {"model": {"source": "net.onnx"}, "inputs": None, "dims": {"batch": {"min": 1, "max": 3}}}
+        report = project.deploy(targets=list(targets), **keys)
+        assert report.status == "passed", [target.reason for target in report.targets]
+        return report.targets, (project.result.folder / "deploy.log").read_text()
+
+    return deploy
+
+
+def test_the_report_says_what_winograd_adds_and_explain_follows_it(deployed, project, cli):
+    wanted = [{"backend": "openvino"}, {"backend": "onnxruntime"}, {"backend": "onnxruntime", "precision": "fp16"}]
+    (*exact, half), _ = deployed(IMAGE, STACK, *wanted)
+    exported = files.weight_bytes(files.load(project.out / "bundle/model.onnx"))
+    for target in exact:
+        assert target.passes == {"winograd": 3} and target.parity.error < 1e-5
+        assert target.added_bytes == files.weight_bytes(files.load(project.out / target.graph)) - exported > 0
+        assert any("Winograd convolution in 3 layers" in note and "kB" in note for note in target_notes(target))
+    assert not half.passes and not half.added_bytes
+    explained = cli("explain", project.out, "--target", exact[0].name)
+    assert explained.returncode == 0 and "net.py:0" in explained.stdout
+
+
+FAULTS = {name: (shape, body) for name, shape, body, _ in ACTS[::-1] if name != "outer softmax"}
+
+
+@pytest.mark.parametrize("name", [*FAULTS, "winograd"])
+def test_a_fault_in_a_pass_is_caught_and_that_pass_left_out(deployed, monkeypatch, name):
+    sound = speed.PASSES[name]
+
+    def faulty(model, *costs):
+        old, count = set(model.graph), sound(model, *costs)
+        made = [node for node in model.graph if node not in old and node.op_type == "Constant"]
+        node = max(made, key=lambda node: (node.outputs[0].dtype == ir.DataType.FLOAT, len(node.outputs[0].shape)))
+        node.outputs[0].const_value = wrong = ir.tensor(nodes.constant(node.outputs[0]) * np.float32(1.02))
+        node.attributes["value"] = ir.AttrTensor("value", wrong)
+        return count
+
+    monkeypatch.setattr(speed, "PASSES", {name: faulty})
+    monkeypatch.setattr(speed, "chosen", lambda without, asked: [name] * (without.count(name) <= doubtful))
+    doubtful = name in backends.ONNXRUNTIME.passes_for(backends.ONNXRUNTIME.setup()).without
+    (target,), log = deployed(*FAULTS.get(name, (IMAGE, STACK)), {"backend": "onnxruntime"})
+    assert "the speed passes were undone: " in log and not target.passes and target.parity.error < 1e-5
+
+
+def test_tune_races_winograd_and_the_doubtful_passes(deployed):
+    body = STACK.replace("y = Add(t, x)", "e = Conv(t, e_2_4_1_1) f = Conv(t, f_2_4_1_1) y = Mul(e, f)")
+    (target,), _ = deployed(IMAGE, body, {"backend": "openvino", "options": {"threads": 1, "streams": 1}}, tune=0.01)
+    assert {trial.change for trial in target.tuning.trials} == {"without winograd", "with sibling layers"}
