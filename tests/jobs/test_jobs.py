@@ -70,13 +70,13 @@ def test_an_edit_redoes_only_what_it_touches_and_the_order_of_work_changes_no_fi
     monkeypatch.setenv("ENGINESMITH_JOBS", "4")
     redone()
     log, first = (project.out / "deploy.log").read_text(), project.result.report
-    assert log.count("(SpeedUp)") == log.count("(Export)") == 1
+    assert (log.count("(Export)"), log.count("(SpeedUp)")) == (1, 2)  # FP32 and INT8 get different passes
     monkeypatch.setenv("ENGINESMITH_JOBS", "1")
     again = project.deploy(force=True, **keys)
     assert [(t.files, t.graph_files) for t in again.targets] == [(t.files, t.graph_files) for t in first.targets]
 
     targets.append({"name": "new", "backend": "onnxruntime"})
-    assert redone() == {"new: verify"}
+    assert redone() == {"new: speed passes", "new: verify"}
     targets[2]["dims"] = {"batch": {"min": 4, "max": 5}}
     assert {step.partition(":")[0] for step in redone()} == {"new"}
     targets.pop()

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from typing_extensions import Self
 
+from enginesmith.backends.passes import Passes
 from enginesmith.backends.stack import install_command
 from enginesmith.core import packages
 from enginesmith.core.fields import Section
@@ -85,6 +86,8 @@ class Backend:
     without_passes: tuple[str, ...] = ()
     with_passes: tuple[str, ...] = ()
     """Speed passes that a backend gets only by asking."""
+    passes: Callable[[Setup], Passes] = lambda _: Passes()
+    """What one device and precision add to those."""
     domain: str | None = None
     """Of its own ONNX operators."""
     suffixes: tuple[str, ...] = ()
@@ -101,6 +104,10 @@ class Backend:
     @property
     def devices(self) -> list[str]:
         return list(dict.fromkeys(device for device, _ in self.forms))
+
+    def passes_for(self, setup: Setup) -> Passes:
+        own = self.passes(setup)
+        return Passes((*self.with_passes, *own.asked), (*self.without_passes, *own.without), own.costs)
 
     def installed(self) -> dict[str, str]:
         """The versions of its wheels, found without importing them."""

@@ -197,6 +197,7 @@ class Lowered(Record):
 
     findings: list[Finding] = []
     passes: dict[str, int] = {}
+    added_bytes: int = 0
     unfit: str | None = None
     """Why the graph with the speed passes will not do."""
 
@@ -386,6 +387,8 @@ class TargetReport(Record):
     graph_files: dict[str, str] = {}
     size_bytes: int | None = None
     passes: dict[str, int] = {}
+    added_bytes: int = 0
+    """What the speed passes add to the FP32 graph's weights."""
     refit: Literal["refitted", "rebuilt"] | None = None
     refit_reason: str | None = None
     """Why it was rebuilt."""

@@ -75,6 +75,7 @@ def bench(
         target = target.changed(device=device) if device and device.startswith(target.device_kind) else target
         verdict = Verdict(parity=stored.parity, accuracy=stored.accuracy)
         results = Results(stored.stand_ins, [], stored.passes, stored.reduction, verdict=verdict)
+        results.added_bytes = stored.added_bytes
         found.append((target, bundle.narrowed(target.dims).without_metric(target.precision, stored.parity), results))
     run.proves_anew = True
     run.together(functools.partial(_make, run, *one, usable[one[0].name], folder) for one in found)

@@ -36,6 +36,7 @@ class Results:
     """In a refit, the target's engines for the old weights."""
     refit: str | None = None
     refit_reason: str | None = None
+    added_bytes: int = 0
 
     @contextlib.contextmanager
     def failing_alone(self) -> Iterator[None]:
