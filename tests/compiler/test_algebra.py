@@ -18,7 +18,9 @@ from enginesmith.compiler.precision import layers
 from enginesmith.compiler.speed import winograd
 from enginesmith.config.targets import Target
 from enginesmith.core import host
+from enginesmith.core.records import Verdict
 from enginesmith.report.rows import target_notes
+from enginesmith.stages import graphs
 from winograd_costs import everywhere, stack
 
 from tests.compiler.test_rewrites import run
@@ -200,3 +202,17 @@ def test_tune_races_winograd_and_the_doubtful_passes(deployed):
     body = STACK.replace("y = Add(t, x)", "e = Conv(t, e_2_4_1_1) f = Conv(t, f_2_4_1_1) y = Mul(e, f)")
     (target,), _ = deployed(IMAGE, body, {"backend": "openvino", "options": {"threads": 1, "streams": 1}}, tune=0.01)
     assert {trial.change for trial in target.tuning.trials} == {"without winograd", "with sibling layers"}
+
+
+def test_int8_goes_without_merged_branches_if_only_they_fail(deployed, monkeypatch):
+    compare = graphs.compare
+
+    def harsher(run, target, bundle, results):
+        return Verdict(failure="too far off") if results.passes else compare(run, target, bundle, results)
+
+    wanted = {"backend": "tensorrt-rtx", "precision": "int8"}
+    (merged,), _ = deployed(IMAGE, BRANCHES, wanted, stand_ins=True)
+    monkeypatch.setattr(graphs, "compare", harsher)
+    (plain,), log = deployed(IMAGE, BRANCHES, wanted, stand_ins=True)
+    assert (merged.passes, plain.passes, plain.status) == ({"parallel branches": 1}, {}, "built")
+    assert "without parallel branches: too far off" in log and plain.artifact.startswith(f"{plain.name}/")

@@ -5,7 +5,7 @@ import onnx_ir as ir
 import pytest
 from enginesmith import backends
 from enginesmith.backends import openvino
-from enginesmith.compiler.graphs import nodes, tidying
+from enginesmith.compiler.graphs import files, nodes, tidying
 from enginesmith.compiler.precision import calibration, equalising, qdq, weights
 from enginesmith.core import host
 
@@ -90,20 +90,25 @@ def test_a_pair_before_a_pool_changes_no_value_and_only_lone_skips_lose_their_ze
     np.testing.assert_array_equal(run(made, x)[0], early)
 
 
-@pytest.mark.parametrize(("features", "centred_type"), [(["avx2"], np.int8), (["avx2", "avx_vnni"], np.uint8)])
-def test_openvino_drops_the_zero_point_of_centred_rows_only_without_vnni(monkeypatch, features, centred_type):
-    monkeypatch.setattr(host, "cpu", lambda: {"features": features})
-    model = ir.from_onnx_text("""<ir_version: 10, opset_import: ["" : 20]> g (float[n,2] x) => (float[n,2] y)
-        <float[2,2] a = {1, 2, 3, -1}, float[2,2] b = {-1, 0.5, 2, 1}> {
-        [first] p = MatMul(x, a) lopsided = Gelu(p) [second] y = MatMul(lopsided, b) }""")
+@pytest.mark.parametrize("rows", ["n", "n,m", "n,5,m"])
+def test_without_vnni_openvino_runs_linear_layers_as_convolutions_with_the_same_result(monkeypatch, tmp_path, rows):
+    model = ir.from_onnx_text(f"""<ir_version: 10, opset_import: ["" : 20]> g (float[{rows},2] x) => (float[{rows},2] y)
+        <float[2,3] a = {{1, 2, 3, -1, 0.5, 1}}, float[3] bias = {{1, -1, 2}}, float[3,2] b = {{-1, 0.5, 2, 1, 0, 1}}> {{
+        [first] p = MatMul(x, a) q = Add(p, bias) r = Gelu(q) [second] s = MatMul(r, b) y = Add(s, x) }}""")
     tidying.infer_types(model)
-    x = {"x": np.random.default_rng(0).uniform(-2, 3, (200, 2)).astype(np.float32)}
-    (exact,) = run(model.clone(), x)
-    seen = {"x": statistics([x["x"]]), "lopsided": statistics([np.array([[-0.17, -0.17], [12, 8]])])}
-    form = openvino.grids("cpu")
-    _, zeros = quantise(model, seen, {"first", "second"}, form)
-    assert {name: zero.dtype for name, zero in zeros.items()} == {"x": centred_type, "lopsided": np.uint8}
-    assert np.linalg.norm(run(model, x)[0] - exact) < 0.03 * np.linalg.norm(exact)
+    x = {"x": np.random.default_rng(0).uniform(-2, 3, (3, 5, 4, 2)[-2 - rows.count(",") :]).astype(np.float32)}
+    seen, made = {"x": statistics([x["x"]]), "r": statistics([np.array([[-0.17] * 3, [12, 8, 9]])])}, []
+    for features in (["avx2", "avx_vnni"], ["avx2"]):
+        monkeypatch.setattr(host, "cpu", lambda features=features: {"features": features})
+        made.append(model.clone())
+        quantise(made[-1], seen, {"first", "second"}, openvino.grids("cpu"))
+    products, images = ([node.op_type for node in one.graph] for one in made)
+    assert (products.count("MatMul"), images.count("Conv"), images.count("Transpose")) == (2, 2, 2)
+    (want,), setup = run(made[0], x), backends.OPENVINO.setup()
+    np.testing.assert_allclose(run(made[1].clone(), x)[0], want, atol=1e-4)
+    engine = backends.driver(setup).open_artifact(files.save(made[1], tmp_path / "images.onnx"), setup)
+    assert np.linalg.norm(engine(x)["y"] - want) < 0.01 * np.linalg.norm(want)
+    assert engine.details()["kernels"] == {"i8": 2}
 
 
 def test_a_processor_capped_to_avx2_counts_as_one_without_vnni(monkeypatch):

@@ -7,13 +7,42 @@ import dataclasses
 from collections.abc import Callable
 
 from enginesmith.config.targets import Target
-from enginesmith.core.errors import EnginesmithError
+from enginesmith.core.errors import EnginesmithError, listing
 from enginesmith.core.records import Lowered, Tuning
 from enginesmith.jobs.job import Place
 from enginesmith.measure.bundle import Bundle
 from enginesmith.stages import engines, tuning
 from enginesmith.stages.graphs import Lowering, adopt
 from enginesmith.stages.results import Results
+
+
+# Merged weights can have outliers that a narrow type rounds badly, and the last two are new to a vendor's compiler.
+_RISKY = ("parallel branches", "batch norms", "small kernels", "winograd")
+_WORTH_UNMERGING = 0.15  # of the multiply-adds, which is about what merging saves
+
+
+def make_soundly(lowering: Lowering, results: Results, make: Callable[[Target, Results], None]) -> None:
+    """If the engine fails or keeps much in float, the graph without the risky passes gets its turn."""
+    target, risky = lowering.target, [name for name in _RISKY if name in results.passes]
+    if not risky:
+        return make(target, results)
+    plain = dataclasses.replace(results, tuning=None)
+    with results.failing_alone():
+        make(target, results)
+    if _share(results) < 1 - _WORTH_UNMERGING and results.able.build:
+        lowering.run.note(f"trying the graph without {listing(risky)}: {results.reason or 'much stayed in float'}")
+        with plain.failing_alone():
+            adopt(plain, *lowering.fastest(Results(), (*lowering.passes.without, *risky)))
+            make(target.changed(name=f"{target.name} without {listing(risky)}"), plain)
+        if _share(plain) > _share(results) + _WORTH_UNMERGING:
+            vars(results).update(vars(plain))
+
+
+def _share(results: Results) -> float:
+    """Of the work that has the target's precision. A failure is under any other."""
+    if results.graph is None:
+        return -1
+    return (results.reduction.share or 1) if results.reduction and results.reduction.keep_fp32 else 1
 
 
 def race_on_device(

@@ -26,9 +26,9 @@ class OpenVinoOptions(Section):
 
 
 def grids(device: str) -> Grids:
-    """On a CPU, dropping zero points pays only without VNNI, and attention's scores in INT8 only with it."""
+    """On a CPU, linear layers pay as convolutions only without VNNI, and attention's scores in INT8 only with it."""
     on_cpu, vnni = device == "cpu", host.has_int8_instructions()
-    return Grids(False, top=63, stationary=True, signed_rows=on_cpu and not vnni, integer_scores=on_cpu and vnni)
+    return Grids(False, top=63, stationary=True, as_images=on_cpu and not vnni, integer_scores=on_cpu and vnni)
 
 
 COSTS = Costs(0.0105, 0.05, 0.011, 0.15, 0.3, 0.25, 30000, 0.8)

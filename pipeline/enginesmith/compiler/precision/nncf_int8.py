@@ -15,6 +15,7 @@ import onnx_ir as ir
 from enginesmith.backends import Runner
 from enginesmith.backends.openvino import driver as openvino
 from enginesmith.compiler.precision.search import Task
+from enginesmith.compiler.steps.placement import is_step
 from enginesmith.core.samples import Arrays
 from enginesmith.measure.bundle import Bundle
 
@@ -40,7 +41,7 @@ class Nncf:
     def __init__(self, task: Task, model: ir.Model) -> None:
         self.graph, self.model, self.setup, self.bundle = task.graph, model, task.setup, task.data
         self._results = {node.name: node.outputs[0].name for node in model.graph}
-        kinds = {node.op_type for node in model.graph}
+        kinds = {node.op_type for node in model.graph if not is_step(node)}
         self.recipe = TRANSFORMER if "MatMul" in kinds and kinds & {"LayerNormalization", "Softmax"} else CONVOLUTIONAL
 
     def make(self, recipe: Recipe, kept: Collection[str]) -> Any:

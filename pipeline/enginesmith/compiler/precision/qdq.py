@@ -13,7 +13,7 @@ import onnx_ir as ir
 from enginesmith.backends import Grids
 from enginesmith.compiler.graphs import nodes, tidying
 from enginesmith.compiler.graphs.builder import Builder
-from enginesmith.compiler.precision import weights
+from enginesmith.compiler.precision import pointwise, weights
 from enginesmith.compiler.precision.calibration import Statistics, score_products, weighted_layers
 from enginesmith.compiler.support.quantisation import output_axis
 
@@ -98,6 +98,7 @@ class Quantiser:
                 for reader, index in () if result.is_graph_output() else result.uses():
                     if reader.graph is self.model.graph and index not in edges.setdefault(reader, []):
                         edges[reader].append(index)
+        rows = {node: len(node.inputs[0].shape) for node in products if self.form.as_images and pointwise.suits(node)}
         if self.recipe.scores:
             self._scores(chosen)
         if self.recipe.smoothing:
@@ -113,6 +114,7 @@ class Quantiser:
             self.model.graph.insert_before(node, g.nodes)
         if self.form.stationary:
             self._before_pools()
+        pointwise.apply(self.model, rows)
         tidying.sweep(self.model)
 
     def _scores(self, chosen: Collection[str]) -> None:
@@ -193,9 +195,7 @@ class Quantiser:
 
     def _without_zero_point(self, value: ir.Value, low: float, high: float) -> bool:
         lone_skip = low < 0 and nodes.only_consumer(value, "Add") is not None
-        linear = any(reader.op_type in ("MatMul", "Gemm") for reader in value.consumers())
-        centred = min(-low, high) > max(-low, high) / 4  # so that it costs under 0.7 bits
-        return self.symmetric or (self.form.stationary and lone_skip) or (self.form.signed_rows and linear and centred)
+        return self.symmetric or (self.form.stationary and lone_skip)
 
     def _grid(self, low: float, high: float, symmetric: bool, top: int = 127) -> tuple[np.ndarray, np.ndarray]:
         if self.form.floating:  # where room for larger values costs no digits

@@ -5,12 +5,13 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from enginesmith.compiler.graphs import nodes
+from enginesmith.compiler.steps.placement import is_step
 
 _BORDER = "Border"
 
 
 def _is_step(node: ir.Node | None) -> bool:
-    return node is not None and (nodes.module_of(node) or "").startswith("wrap.")
+    return node is not None and is_step(node)
 
 
 def raise_borders(model: ir.Model) -> None:

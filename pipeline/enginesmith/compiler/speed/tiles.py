@@ -17,6 +17,7 @@ from enginesmith.compiler.graphs.builder import Builder
 from enginesmith.compiler.speed.linear import Layer
 
 STEP, SIDE = 4, 6  # of a tile of results, and of the tile of inputs under it
+_FAST_ORDER = [0, 3, 1, 2]  # the one Transpose for which OpenVINO has a fast kernel
 _POINTS = (0, 0.625, -0.625, 1.5, -1.5)  # exact in binary, and they lose fewer digits than 0, 1, -1, 2 and -2
 
 
@@ -52,12 +53,14 @@ def _in_order(height: int, width: int) -> np.ndarray:
 def enter(g: Builder, image: ir.Value, costs: Costs) -> Rows:
     """The Pad stands before the Reshape, or OpenVINO would take the three for a shuffle of channels, and fail."""
     _, channels, height, width = image.shape
+    count = height * width + 1
     if costs.by_channels_last:
         last = g.Reshape(g.Transpose(image, perm=[0, 2, 3, 1]), [-1, height * width, channels])
         padded = g.Pad(g.Transpose(last, perm=[1, 0, 2]), [0, 0, 0, 1, 0, 0])
-        return Rows(padded, _in_order(height, width), height * width + 1, True)
-    padded, count = g.Pad(g.Transpose(image, perm=[2, 3, 0, 1]), [0, 0, 0, 0, 1, 0, 0, 0]), (height + 1) * width
-    return Rows(g.Reshape(padded, [count, -1, channels]), _in_order(height, width), count, True)
+        return Rows(padded, _in_order(height, width), count, True)
+    pixels = g.Transpose(g.Reshape(image, [1, -1, 1, count - 1]), perm=_FAST_ORDER)
+    padded = g.Reshape(g.Pad(pixels, [0, 0, 0, 0, 0, 1, 0, 0]), [count, -1, channels])
+    return Rows(padded, _in_order(height, width), count, True)
 
 
 def leave(g: Builder, x: Rows, channels: int, costs: Costs) -> Any:
@@ -65,7 +68,8 @@ def leave(g: Builder, x: Rows, channels: int, costs: Costs) -> Any:
     if costs.by_channels_last:
         last = g.Reshape(g.Transpose(pixels, perm=[1, 0, 2]), [-1, *x.places.shape, channels])
         return g.Transpose(last, perm=[0, 3, 1, 2])
-    return g.Transpose(g.Reshape(pixels, [*x.places.shape, -1, channels]), perm=[2, 3, 0, 1])
+    planes = g.Transpose(g.Reshape(pixels, [1, *x.places.shape, -1]), perm=_FAST_ORDER)
+    return g.Reshape(planes, [-1, channels, *x.places.shape])
 
 
 def aligned(g: Builder, operands: list[Rows]) -> list[Rows]:
