@@ -1,9 +1,9 @@
 """Race our engines against the vendors' stock routes, and with --pytorch against eager PyTorch and torch.compile.
 
-python scripts/race.py IMAGES [--models volo] [--batches 1]
+python scripts/race.py IMAGES [--models volo] [--batches 1] [--precisions fp32]
 
-All contestants of a model take turns in one shuffled race, and each figure is the median ratio within a round. The
-baseline of a column is the faster of its stock routes. `noise` is a stock engine against a second copy of itself. The
+All contestants of a model and precision take turns in one shuffled race, and each figure is the median ratio within a
+round. The baseline is the faster of the stock routes. `noise` is a stock engine against a second copy of itself. The
 floor is the time that the model's multiply-adds take at the rate of a large matrix product in the same race.
 
 Each race is kept in WORK/<model>/, so a run goes on where the last one stopped. --again repeats them.
@@ -29,29 +29,33 @@ from int8_accuracy import opened
 from torch.nn import attention
 from torch.utils.flop_counter import FlopCounterMode
 
-OURS = ("openvino-fp32", "onnxruntime-fp32", "openvino-int8")
+BACKENDS = {"fp32": ("openvino", "onnxruntime"), "int8": ("openvino",)}
 FORMAT, SIDE = 1, 1024  # of a kept race; of the matrices whose product shows the peak
+Call = Callable[[Arrays], Any]
 
 
-def field(one: Contenders, pytorch: bool) -> dict[str, Callable[[Arrays], Any]]:
-    """By target and route."""
+def field(one: Contenders, precision: str, pytorch: bool) -> dict[str, Call]:
+    """By backend and route."""
     import onnxruntime as ort
 
-    calls = {f"{t.name} ours": opened(t.backend, one.out / str(t.artifact)) for t in one.ours(*OURS)}
-    for route in ("onnx", "torch"):
-        calls[f"openvino-fp32 {route}"] = opened("openvino", one.stock_openvino(route))
-        calls[f"openvino-int8 {route}"] = opened("openvino", one.stock_nncf(route))
-    calls["noise"] = opened("openvino", one.stock_openvino("onnx"))
-    session = ort.InferenceSession(one.stock_onnx(), providers=["CPUExecutionProvider"])
-    calls["onnxruntime-fp32 onnx"] = functools.partial(session.run, None)
-    for route, module in (("eager", one.subject), ("compiled", torch.compile(one.subject, dynamic=False)))[
-        : 2 * pytorch
-    ]:
-        calls[route] = torch.no_grad()(lambda x, module=module: module(*map(torch.from_numpy, x.values())))
-    return calls | {"peak": large_product()}
+    stock = one.stock_openvino if precision == "fp32" else one.stock_nncf
+    paths = {"openvino onnx": stock("onnx"), "openvino torch": stock("torch"), "noise": stock("onnx")}
+    ours = one.ours(*(f"{backend}-{precision}" for backend in BACKENDS[precision]))
+    calls = {f"{target.backend} ours": opened(target.backend, one.out / str(target.artifact)) for target in ours}
+    calls |= {name: opened("openvino", path) for name, path in paths.items()}
+    if precision == "fp32":
+        session = ort.InferenceSession(one.stock_onnx(), providers=["CPUExecutionProvider"])
+        calls |= {"onnxruntime onnx": functools.partial(session.run, None), "peak": large_product()}
+    if pytorch:
+        calls |= {"eager": in_pytorch(one.subject), "compiled": in_pytorch(torch.compile(one.subject, dynamic=False))}
+    return calls
 
 
-def large_product() -> Callable[[Arrays], Any]:
+def in_pytorch(module: Any) -> Call:
+    return torch.no_grad()(lambda inputs: module(*map(torch.from_numpy, inputs.values())))
+
+
+def large_product() -> Call:
     import openvino as ov
 
     square, x = np.ones((SIDE, SIDE), np.float32), ov.opset13.parameter([SIDE, SIDE])
@@ -67,53 +71,63 @@ def multiply_adds(one: Contenders) -> int:
     return int(counter.get_total_flops()) // 2
 
 
-def raced(name: str, args: argparse.Namespace) -> dict[int, dict[str, Any]]:
-    paths: dict[int, Path] = {batch: args.work / name / f"race-{batch}.json" for batch in args.batches}
+def raced(name: str, precision: str, args: argparse.Namespace) -> dict[int, dict[str, Any]]:
+    paths: dict[int, Path] = {batch: args.work / name / f"race-{precision}-{batch}.json" for batch in args.batches}
     if missing := [batch for batch, path in paths.items() if args.again or not path.exists()]:
-        calls = field(one := Contenders(name, args.images, args.work, for_speed=True), args.pytorch)
+        calls = field(one := Contenders(name, args.images, args.work, for_speed=True), precision, args.pytorch)
+        work = multiply_adds(one) if "peak" in calls else 0
         for batch in missing:
             turns = [functools.partial(call, one.example(batch)) for call in calls.values()]
             times = dict(zip(calls, racing.race(turns, args.seconds, args.rounds).T.tolist()))
-            paths[batch].write_text(json.dumps({"format": FORMAT, "work": batch * multiply_adds(one), "ms": times}))
+            paths[batch].write_text(json.dumps({"format": FORMAT, "work": batch * work, "ms": times}))
     return {batch: json.loads(path.read_bytes()) for batch, path in paths.items()}
 
 
-def figures(race: dict[str, Any]) -> dict[str, float]:
+def figures(race: dict[str, Any], precision: str) -> dict[str, float]:
     times = {name: np.array(values) for name, values in race["ms"].items()}
 
     def gain(over: str, of: str) -> float:
         return float(np.median(times[over] / times[of]))
 
-    found = {
-        own: min(gain(name, f"{own} ours") for name in times.keys() & {f"{own} onnx", f"{own} torch"}) for own in OURS
+    found = {}
+    for backend in BACKENDS[precision]:
+        found[backend] = min(
+            gain(name, f"{backend} ours") for name in times.keys() & {f"{backend} onnx", f"{backend} torch"}
+        )
+    best = min((f"{backend} ours" for backend in BACKENDS[precision]), key=lambda name: np.median(times[name]))
+    found |= {
+        "noise": gain("noise", "openvino onnx"),
+        "rounds": len(times[best]),
+        "our best, ms": np.median(times[best]),
     }
-    found["noise"] = gain("noise", "openvino-fp32 onnx")
-    best = min((f"{own} ours" for own in OURS[:2]), key=lambda name: np.median(times[name]))
-    found |= {f"best FP32 over {route}": gain(route, best) for route in ("eager", "compiled") if route in times}
-    found["time over floor"] = gain(best, "peak") * SIDE**3 / race["work"]
-    found |= {"G multiply-adds": race["work"] / 1e9, "peak, G a second": SIDE**3 / 1e6 / np.median(times["peak"])}
-    return found | {"best FP32, ms": float(np.median(times[best])), "rounds": len(times[best])}
+    found |= {f"over {route}": gain(route, best) for route in ("eager", "compiled") if route in times}
+    if "peak" in times:
+        found |= {"G multiply-adds": race["work"] / 1e9, "peak, G a second": SIDE**3 / 1e6 / np.median(times["peak"])}
+        found["time over floor"] = gain(best, "peak") * SIDE**3 / race["work"]
+    return found
 
 
 def main() -> None:
     parser = arguments(__doc__, list(MODELS))
     parser.set_defaults(work=Path("build/race"))
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 8])
+    parser.add_argument("--precisions", nargs="+", choices=BACKENDS, default=list(BACKENDS))
     parser.add_argument("--seconds", type=float, default=60, help="the least for each race")
     parser.add_argument("--rounds", type=int, default=5, help="the least for each race")
     parser.add_argument("--pytorch", action="store_true")
     parser.add_argument("--again", action="store_true")
     args = parser.parse_args()
-    races = {name: raced(name, args) for name in args.models}
     print(host.cpu())
-    for batch in args.batches:
-        rows = {name: figures(found[batch]) for name, found in races.items()}
-        columns = [column for column in rows[args.models[0]] if all(column in row for row in rows.values())]
-        print(f"\n| batch {batch} | {' | '.join(columns)} |\n{'|---' * (len(columns) + 1)}|")
-        for name, row in rows.items():
-            print(f"| {name} | {' | '.join(f'{round(row[column], 2):g}' for column in columns)} |")
-        means = (statistics.geometric_mean(row[own] for row in rows.values()) for own in OURS)
-        print(f"| geometric mean | {' | '.join(f'{mean:.2f}' for mean in means)} |")
+    for precision in args.precisions:
+        races = {name: raced(name, precision, args) for name in args.models}
+        for batch in args.batches:
+            rows = {name: figures(found[batch], precision) for name, found in races.items()}
+            columns = [column for column in rows[args.models[0]] if all(column in row for row in rows.values())]
+            print(f"\n| {precision}, batch {batch} | {' | '.join(columns)} |\n{'|---' * (len(columns) + 1)}|")
+            for name, row in rows.items():
+                print(f"| {name} | {' | '.join(f'{round(row[column], 2):g}' for column in columns)} |")
+            means = (statistics.geometric_mean(row[own] for row in rows.values()) for own in BACKENDS[precision])
+            print(f"| geometric mean | {' | '.join(f'{mean:.2f}' for mean in means)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -187,7 +187,7 @@ def spoil(monkeypatch, name):
     monkeypatch.setitem(speed.PASSES, name, faulty)
 
 
-@pytest.mark.parametrize("name", TENSORRT.with_passes)
+@pytest.mark.parametrize("name", [name for name in TENSORRT.with_passes if name not in TENSORRT.without_passes])
 def test_a_fault_in_a_pass_is_caught_and_that_pass_left_out(project, monkeypatch, name):
     spoil(monkeypatch, name)
     text = {"mish": CONVOLUTIONS % MISH[0], "split projections": JOINT}.get(name, ATTENTION)
@@ -222,7 +222,7 @@ def test_the_fastest_sound_form_wins_on_a_card(project, card, fault):
     target, log = deployed(project, FIRST_TOKEN, {"backend": "toy", "precision": "fp16"}, tune=0.01)
     assert target.status == "verified" and ("joint projections" in target.passes) == bool(fault)
     won = {trial.change: trial.won for trial in target.tuning.trials}
-    assert won.keys() - {"without joint projections"} == {"with selections"}
+    assert won.keys() - {"without joint projections"} == {"with selections", "with sibling layers"}
     assert won.get("without joint projections", False) != bool(fault)
     assert ("without joint projections was not raced" in log) == bool(fault)
     graph = files.load(project.out / target.graph).graph

@@ -15,7 +15,6 @@ from enginesmith.stages import engines, tuning
 from enginesmith.stages.graphs import Lowering, adopt
 from enginesmith.stages.results import Results
 
-
 # Merged weights can have outliers that a narrow type rounds badly, and the last two are new to a vendor's compiler.
 _RISKY = ("parallel branches", "batch norms", "small kernels", "winograd")
 _WORTH_UNMERGING = 0.15  # of the multiply-adds, which is about what merging saves

@@ -3,5 +3,6 @@
 They were chosen by the layers that TensorRT-RTX reports: see docs/tensorrt-graphs.md.
 """
 
-WITHOUT: tuple[str, ...] = ("selections",)  # less arithmetic, but in more kernels
+WITHOUT: tuple[str, ...] = ("selections", "sibling layers")  # each gave more kernels, so only `tune` tries them
 WITH: tuple[str, ...] = ("scaled queries", "split projections", "joint projections", "late zeros", "mish")
+WITH += ("sibling layers",)
