@@ -154,7 +154,7 @@ class Draft(random.Random):
         return self.member(f"nn.Conv{rank}d({', '.join(map(str, settings))}, bias={self.random() < 0.7})")
 
     def batch_norm(self, channels: int, rank: int = 2) -> str:
-        return self.member(f"trained(nn.BatchNorm{rank}d({channels}), {self.pick(1, 1, 4)})")
+        return self.member(f"trained(nn.BatchNorm{rank}d({channels}), {self.pick(1, 6)})")
 
     def image(self, channels: int, fixed: bool = False) -> None:
         """Give `x` four axes and these channels."""
@@ -555,10 +555,10 @@ def low_rank(d: Draft) -> str:
 
 @step(4, ALGEBRA)
 def resampled(d: Draft) -> str:
-    d.image(width := d.pick(6, 48), fixed=d.flag())
+    kernel = d.pick((1, 1, 0), (3, 1, 1))
+    d.image(width := 6 if kernel[0] == 1 else 64, fixed=d.flag())
     mode, size = d.pick("nearest", "nearest", "nearest-exact", "bilinear", "bicubic"), d.pick(2.0, 2.0, 2.0, 1.5)
     large = f"F.interpolate(x, {d.pick(*[f'scale_factor={size}'] * 3, 'size=(12, 14)')}, mode={mode!r})"
-    kernel = d.pick((1, 1, 0), (3, 1, 1))
     pool = d.pick(f"F.avg_pool2d(t, 3, 2, {d.pick(0, 1)}, {d.flag()}, {d.flag()})", "t.mean((2, 3), True)")
     return d.pick(
         lambda: f"x = {d.conv(width, 4, *kernel)}({large})",
