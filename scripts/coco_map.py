@@ -68,7 +68,7 @@ def main() -> None:
             theirs = direct(engine, args.images, truth, report.classes)[target.accuracy.metric]
         gaps.append(abs(theirs - (ours := target.accuracy.engine or 0)))
         print(f"{target.name}: {target.accuracy.metric} is {ours:.6f} in the report and {theirs:.6f} by pycocotools")
-    sys.exit(max(gaps, default=1) > 1e-4)
+    sys.exit(0 if max(gaps, default=1) <= 1e-4 else 1)
 
 
 if __name__ == "__main__":

@@ -241,6 +241,7 @@ def test_classes_are_matched_by_the_names_beside_the_labels(photos, name, text):
     with pytest.raises(ConfigError, match=r"class 0, which the model calls 'N/A'.*classes\.txt"):
         photos.prepare(photos.yolo(), in_slots, SLOTS, 5)
     photos.write(name, text)
+    photos.write("chart.yaml", "{{ not: [ours")
     assert photos.prepare(photos.yolo(), in_slots, SLOTS, 5) == pytest.approx(1) and not photos.warnings
 
 

@@ -17,7 +17,7 @@ _MOST_NAMED = 8
 
 def colour(label: int) -> tuple[int, int, int]:
     """Light enough for black text. Steps of the golden ratio keep near numbers far apart."""
-    red, green, blue = (round(255 * part) for part in colorsys.hsv_to_rgb((label * 0.618 + 0.3) % 1, 0.65, 1))
+    red, green, blue = (round(255 * part) for part in colorsys.hsv_to_rgb((label * 0.618 + 0.3) % 1, 0.55, 1))
     return red, green, blue
 
 

@@ -17,6 +17,7 @@ Names = Mapping[int, str]
 
 _LISTS = re.compile(r"_?(classes|class_?names)\.txt|[^.].*\.(names|ya?ml)")
 _INNER = re.compile(r"labels?|masks?|annotations?|(train|val|test).*")  # such a folder lies inside a data set's own
+_KEY = re.compile(rb"""(?m)^[^\w ]{0,4}(names|classes)["']? *:""")
 _UNNAMED = re.compile(r"(label|class)?\d*")
 _UNUSED = ("na", "background", "noobject")
 
@@ -37,6 +38,8 @@ def names_in(path: Path) -> dict[int, str]:
     """One name on each line, or a YAML file's `names` or `classes`, which is a list or goes by number."""
     if path.suffix.lower() not in (".yaml", ".yml"):
         return dict(enumerate(read_lines(path)))
+    if not _KEY.search(path.read_bytes()):  # some other tool's, which need not even be valid
+        return {}
     try:
         content = yaml.load(read_text(path), yaml.BaseLoader)  # so that a class called `no` or `1` stays text
     except yaml.YAMLError as error:
