@@ -17,7 +17,7 @@ _LONGEST = 520
 
 def add(report: Report, worst: Mapping[str, Sequence[Example]], data: PreparedSet, scratch: Path) -> dict[str, Path]:
     """Draw each target's examples, and give the files by their names in the output folder."""
-    files, ranked = {}, [(name, one) for name, examples in worst.items() for one in examples]
+    files, ranked = dict[str, Path](), [(name, one) for name, examples in worst.items() for one in examples]
     for name, example in sorted(ranked, key=lambda pair: -pair[1].disagreement):
         origin = data.origins.get(example.digest)
         if origin is None or (example.kind in readings.PLACED and not origin.spans):

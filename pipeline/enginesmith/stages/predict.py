@@ -33,7 +33,7 @@ class Prediction:
     def plain(self) -> dict[str, Any]:
         if self.answer:
             return self.answer.plain()
-        values = {name: np.where(np.isfinite(x), x, None).tolist() for name, x in self.outputs.items()}
+        values = {name: np.ma.masked_invalid(x).tolist() for name, x in self.outputs.items()}
         return values if values.keys() == {"embedding"} else {"outputs": values}
 
 

@@ -95,7 +95,7 @@ def _listed(dataset: DataSet, signature: Signature, warn: Warn, marking: Marking
                 "segments in wrap.after. For classes, give a CSV file with the columns file and label"
             )
         known = dataset.limit, marking, signature.steps.classes, warn
-        placed = regions.Reader(dataset.labels, dataset.images, contents, *known).read()
+        placed = regions.Reader(dataset.labels, dataset.images, list(map(Path, contents)), *known).read()
         return [Item(path, str(path), label) for path, label in placed.items()]
     if marking and dataset.labels:
         if marking.metric in TALLIES:
