@@ -13,6 +13,7 @@ from enginesmith.core.generation import Decoding
 if TYPE_CHECKING:
     from enginesmith.config.schema import Config
 
+OWN_SIZES = ("length", "past")  # of a generating model: a call's new tokens, and those in the cache
 _FROM: dict[str, Any] = {"from": (Text, Field(description="The output whose last value this input takes."))}
 State = Section if TYPE_CHECKING else create_model("State", __base__=Section, **_FROM)  # `from` is Python's word
 
@@ -35,5 +36,8 @@ def check(config: Config) -> None:
     given |= {f"model.{key}": getattr(model, key) for key in ("method", "until", "call_args")}
     for key in (key for key, value in given.items() if value and generates):
         raise misfit("does not go with model.task: generate, which sets up the call itself", *key.split("."))
+    for index, target in enumerate(config.targets if generates else ()):
+        for name in target.dims.keys() & set(OWN_SIZES):
+            raise misfit("follows from generate.max_length, so no target can narrow it", "targets", index, "dims", name)
     for name in (name for name in config.state if config.inputs and name not in config.inputs):
         raise misfit(f"the model has no such input; {suggest(name, config.inputs)}", "state", name)

@@ -48,7 +48,7 @@ class Decoding(Section):
     num_beams: PositiveInt | None = None
     """Only 1 is followed. Give it for a model whose own config asks for beam search."""
     do_sample: bool | None = None
-    """Draw each token at random, in place of taking the likeliest (default: false, whatever the model's config says)."""
+    """Draw each token at random, and not the likeliest (default: false, whatever the model's config has)."""
     temperature: PositiveFloat | None = None
     """When sampling, the logits are divided by this."""
     top_k: NonNegativeInt | None = None

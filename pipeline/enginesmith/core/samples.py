@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,6 +27,10 @@ class Sample:
     outputs: Arrays = field(default_factory=dict)
     labels: np.ndarray | None = None
     kind: str = "random"
+    later: list[Sample] = field(default_factory=list)
+    """The calls that follow it in a sequence. They have no state among their inputs, and some have no answers."""
+    columns: np.ndarray | None = None
+    """The tokens whose logits it holds, if not all."""
 
 
 def read(paths: Iterable[Path]) -> Iterator[Sample]:
@@ -33,12 +38,27 @@ def read(paths: Iterable[Path]) -> Iterator[Sample]:
         with np.load(path) as file:
             inputs, outputs = ({k[2:]: file[k] for k in file if k.startswith(side)} for side in ("i:", "o:"))
             sample = Sample(inputs, outputs, file.get("labels"), str(file["kind"]))
+            if "later" in file:
+                arrays = {key: file[key] for key in file if key.startswith("t:")}
+                sample.later = [_call(keys, arrays) for keys in json.loads(file["later"].tobytes())]
         if sample.kind != "drawn":
             yield sample
             continue
         for call in range(len(next(iter(inputs.values())))):  # many small calls share a file
             own = ({name: x[call, ...] for name, x in side.items()} for side in (inputs, outputs))
             yield Sample(next(own), next(own), kind="drawn")
+
+
+def _call(keys: dict[str, str], arrays: Arrays) -> Sample:
+    named = {name: arrays[key] for name, key in keys.items()}
+    inputs, outputs = ({k[2:]: x for k, x in named.items() if k.startswith(side)} for side in ("i:", "o:"))
+    return Sample(inputs, outputs, named.get("labels"), columns=named.get("columns"))
+
+
+def _arrays(sample: Sample) -> dict[str, Any]:
+    arrays: dict[str, Any] = {f"i:{name}": array for name, array in sample.inputs.items()}
+    arrays |= {f"o:{name}": array for name, array in sample.outputs.items()}
+    return arrays | {key: one for key in ("labels", "columns") if (one := getattr(sample, key)) is not None}
 
 
 class SampleSet:
@@ -55,10 +75,11 @@ class SampleSet:
         return read(self.files)
 
     def add(self, sample: Sample) -> None:
-        arrays: dict[str, Any] = {f"i:{name}": array for name, array in sample.inputs.items()}
-        arrays |= {f"o:{name}": array for name, array in sample.outputs.items()}
-        if sample.labels is not None:
-            arrays["labels"] = sample.labels
+        arrays, keys = _arrays(sample), dict[int, str]()
+        if later := [_arrays(call) for call in sample.later]:  # an array that several calls share is stored once
+            arrays |= {keys.setdefault(id(x), f"t:{len(keys)}"): x for call in later for x in call.values()}
+            table = json.dumps([{name: keys[id(x)] for name, x in call.items()} for call in later])
+            arrays["later"] = np.frombuffer(table.encode(), np.uint8)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.files.append(self.folder / f"{len(self.files):06}.npz")
         np.savez(self.files[-1], kind=sample.kind, **arrays)
@@ -128,6 +149,21 @@ def point_of(signature: Signature, inputs: Mapping[str, np.ndarray]) -> Point:
             if isinstance(name, str) and point.setdefault(name, size) != size:
                 raise ConfigError(f"'{name}' is {size} in input '{spec.name}' but {point[name]} elsewhere")
     return point
+
+
+def converted(name: str, given: Any, dtype: np.dtype[Any]) -> np.ndarray:
+    """A caller's input, in the type that the engine takes."""
+    try:
+        array = np.asarray(given)
+    except ValueError:
+        raise ConfigError(f"input '{name}' has rows of several lengths; pad them to one") from None
+    if array.dtype == dtype:
+        return array
+    with np.errstate(invalid="ignore"):
+        cast = array.astype(dtype) if array.dtype.kind in "biuf" else None
+    if cast is None or (dtype.kind != "f" and not np.array_equal(cast, array)):
+        raise ConfigError(f"input '{name}' must be {dtype}, and its {array.dtype} values do not fit that")
+    return cast
 
 
 def within(point: Point, dims: Mapping[str, Dim]) -> bool:

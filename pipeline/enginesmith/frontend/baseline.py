@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from enginesmith.config.schema import Benchmark, Blueprint
 from enginesmith.core.records import Timing
 from enginesmith.core.samples import Arrays
 from enginesmith.frontend.sources.subject import Subject
-from enginesmith.measure import timing
+from enginesmith.measure import timing, tokens
 from enginesmith.measure.bundle import Bundle
 
 
@@ -28,6 +29,16 @@ class Eager:
         with torch.no_grad():
             return [result.cpu() for result in self.subject(*self._tensors(inputs))]  # the copy waits for the GPU
 
+    def generate(self, prompt: Arrays, count: int, on_token: Callable[..., None]) -> object:
+        """transformers' own. It asks its stopping criteria once after each token."""
+
+        def never(ids: Any, *_: Any, **__: Any) -> Any:
+            on_token(ids[:, -1].cpu())
+            return torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
+
+        lengths = {"max_new_tokens": count, "min_new_tokens": count}
+        return self.subject.source.entry.continued(prompt, **lengths, stopping_criteria=[never])
+
     def device_times(self, inputs: Arrays) -> dict[str, float] | None:
         if self.device.type != "cuda":
             return None
@@ -42,5 +53,7 @@ class Eager:
 
 def benchmark(config: Blueprint, bundle: Bundle, device: str, options: Benchmark) -> list[Timing]:
     eager, signature = Eager(Subject(config), device), bundle.signature
+    if signature.generation:
+        return tokens.timings(eager.generate, signature, options)
     work = timing.workload(signature, bundle.samples(), options.batches)
     return [timing.latency(eager, point, inputs, signature.count(point), options) for point, inputs in work]

@@ -146,7 +146,7 @@ def benchmark(
         result.first_call_ms = repeat(lambda: runner(work[0][1]), 0, 1)[0]
         result.timings = [latency(runner, point, inputs, signature.count(point), options) for point, inputs in work]
         result.conditions = {"calls": "back to back", **runner.details(), **gpu_conditions(setup)}
-        result.peak_memory_bytes = _peak_memory()
+        result.peak_memory_bytes = peak_memory()
     if options.concurrency:
         with backend.open_artifact(artifact, setup, throughput=True) as runner:
             if runner.concurrency > 1:
@@ -184,7 +184,7 @@ def gpu_conditions(setup: Setup) -> dict[str, Any]:
     return {} if isinstance(card, str) else {"gpu": card.kind, "transfers": "included", **clocks.readings(card.bus)}
 
 
-def _peak_memory() -> int:
+def peak_memory() -> int:
     status = Path("/proc/self/status")
     if status.exists():  # getrusage would count what the parent held when it started this process
         return 1024 * int(status.read_text().partition("VmHWM:")[2].split()[0])

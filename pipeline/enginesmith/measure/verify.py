@@ -5,12 +5,14 @@ from __future__ import annotations
 from pathlib import Path
 
 from enginesmith import backends
+from enginesmith.backends.streams import open_engine
 from enginesmith.core.errors import listing
 from enginesmith.core.precisions import FP16, PRECISIONS, Precision
 from enginesmith.core.records import Verdict
 from enginesmith.core.samples import corner, describe
 from enginesmith.core.targets import Setup
 from enginesmith.jobs import workers
+from enginesmith.measure import sequences
 from enginesmith.measure.accuracy import Scores
 from enginesmith.measure.bundle import JUDGING, Bundle
 from enginesmith.measure.comparison import Comparison, Run
@@ -20,7 +22,7 @@ def verify_artifact(artifact: Path, setup: Setup, bundle: Bundle) -> Verdict:
     """Run the saved file on its own runtime."""
     precision, form = PRECISIONS[setup.precision], backends.form(setup)
     relaxed = backends.named(setup.backend).relaxed(setup)
-    with backends.driver(setup).open_artifact(artifact, setup) as runner:
+    with open_engine(artifact, setup, bundle.signature) as runner:
         verdict = verify(runner, bundle, FP16 if relaxed and precision.exact else precision)
         verdict.runtime = runner.details()
     verdict.parity.ran_on = f"{setup.backend} on {setup.device}"
@@ -38,12 +40,16 @@ def verify(run: Run, bundle: Bundle, precision: Precision) -> Verdict:
     comparison = Comparison(
         bundle.limits(precision), bundle.signature, Scores(bundle.accuracy) if bundle.scored else None
     )
-    comparison.run(run, bundle.samples())
+    comparison.run(run, bundle.samples(), whole_texts=True)
     for done, sample in enumerate(bundle.data(*JUDGING), 1):
-        comparison.run(run, [sample])
+        comparison.run(run, [sample], whole_texts=True)
         workers.progress(f"{done} batches")
     verdict = comparison.verdict()
     ends = [corner(bundle.signature.dims, "min"), corner(bundle.signature.dims, "max")]
-    if not verdict.failure and (unproven := [describe(end) for end in ends if end not in verdict.parity.shapes]):
+    if bundle.signature.state:
+        verdict.parity.notes.append(sequences.note(verdict.parity.shapes, bundle.signature))
+    if not (verdict.failure or bundle.signature.generation) and (
+        unproven := [describe(end) for end in ends if end not in verdict.parity.shapes]
+    ):
         verdict.parity.notes.append(f"the folder has no data to compare values at {listing(unproven)}; deploy again")
     return verdict

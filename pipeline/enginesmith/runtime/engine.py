@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import time
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,16 @@ from pydantic import ValidationError
 from typing_extensions import Self
 
 from enginesmith import backends
+from enginesmith.backends.streams import open_engine
 from enginesmith.config.targets import Target
-from enginesmith.core import folders, host, storage
+from enginesmith.core import decoding, folders, host, storage
 from enginesmith.core.errors import ConfigError, EnginesmithError, listing, suggest
+from enginesmith.core.generation import LOGITS
 from enginesmith.core.records import Report, Signature, TargetReport
-from enginesmith.core.samples import point_of
+from enginesmith.core.samples import converted, point_of
 from enginesmith.cuda import dlpack
 from enginesmith.runtime import ranking
+from enginesmith.runtime.session import Session, prompt_of
 
 _SETTLING_SECONDS = 0.1
 
@@ -44,41 +48,69 @@ class Engine:
         _ENGINES.add(self)
 
     def __call__(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        with self._working() as runner:
+            arrays, on_gpu = self._taken(inputs, self._input_types, "the engine")
+            if on_gpu:
+                results = runner.call_on_gpu(arrays, self._check_sizes)
+                return {name: results[name] for name in self._output_types}
+            self._check_sizes(arrays)
+            results = runner(arrays)
+        return {name: results[name].astype(dtype, copy=False) for name, dtype in self._output_types.items()}
+
+    def session(self) -> Session:
+        """A sequence of calls, between which the inputs that the config lists under `state` stay in the runtime."""
+        if not self._signature.state:
+            raise ConfigError(f"{self.name} has no state to carry; deploy it with `state`, or call the engine itself")
+        return Session(self, self._signature)
+
+    def generate(
+        self,
+        inputs: Mapping[str, Any],
+        max_new_tokens: int | None = None,
+        *,
+        seed: int | None = None,
+        on_token: Callable[[np.ndarray], object] | None = None,
+        **settings: Any,
+    ) -> np.ndarray:
+        """The new token ids, [batch, steps], from what the model's tokenizer or processor makes.
+
+        `settings` are those of the config's `generate`. `on_token` gets each step's tokens as soon as they are chosen.
+        """
+        if (model := self._signature.generation) is None:
+            raise ConfigError(f"{self.name} is one forward pass; deploy it with model.task: generate")
+        changes = settings if max_new_tokens is None else settings | {"max_new_tokens": max_new_tokens}
+        rules, prompt = decoding.rules_of(model, changes), prompt_of(inputs, self._signature, model)
+        with self.session() as stream:
+            return decoding.generate(lambda call: stream(call)[LOGITS], model, prompt, rules, seed, on_token)
+
+    @contextlib.contextmanager
+    def _working(self) -> Iterator[Any]:
         runner = self._runner
         if runner is None:
             raise EnginesmithError(self._why_closed)
-        if not isinstance(inputs, Mapping) or inputs.keys() != self._input_types.keys():
-            given = listing(inputs) if isinstance(inputs, Mapping) else f"a {type(inputs).__name__}"
-            raise ConfigError(
-                f"the engine takes a dictionary of {listing(self._input_types, 20)}, and got {given or 'nothing'}"
-            )
-        on_gpu = [name for name, given in inputs.items() if dlpack.on_gpu(given)]
-        arrays = {
-            name: inputs[name] if name in on_gpu else _converted(name, inputs[name], dtype)
-            for name, dtype in self._input_types.items()
-        }
         self._calls.append(None)
         try:
-            if on_gpu:
-                return self._call_on_gpu(runner, arrays, on_gpu[0])
-            self._check_sizes(arrays)
-            results = runner(arrays)
+            yield runner
         finally:
             self._last_work = time.monotonic()
             self._calls.pop()
-        return {name: results[name].astype(dtype, copy=False) for name, dtype in self._output_types.items()}
 
-    def _call_on_gpu(self, runner: backends.Runner, inputs: Mapping[str, Any], first: str) -> dict[str, Any]:
-        if not hasattr(runner, "call_on_gpu"):
+    def _taken(self, inputs: Mapping[str, Any], names: Collection[str], taker: str) -> tuple[dict[str, Any], bool]:
+        """The inputs in the engine's types, and whether any is on a GPU."""
+        if not isinstance(inputs, Mapping) or inputs.keys() != set(names):
+            given = listing(inputs) if isinstance(inputs, Mapping) else f"a {type(inputs).__name__}"
+            raise ConfigError(f"{taker} takes a dictionary of {listing(names, 20)}, and got {given or 'nothing'}")
+        on_gpu = [name for name, given in inputs.items() if dlpack.on_gpu(given)]
+        if on_gpu and not hasattr(self._runner, "call_on_gpu"):
             raise ConfigError(
-                f"input '{first}' is on a GPU, and {self.name} on {self._device} takes only arrays on the host; "
+                f"input '{on_gpu[0]}' is on a GPU, and {self.name} on {self._device} takes only arrays on the host; "
                 "copy it there, as with PyTorch's .cpu()"
             )
-        results = runner.call_on_gpu(inputs, self._check_sizes)
-        return {name: results[name] for name in self._output_types}
+        types = self._input_types
+        return {n: inputs[n] if n in on_gpu else converted(n, inputs[n], types[n]) for n in names}, bool(on_gpu)
 
     def _check_sizes(self, inputs: Mapping[str, Any]) -> None:
-        shapes = tuple(one.shape for one in inputs.values())
+        shapes = tuple(inputs[name].shape for name in self._input_types)
         if shapes != self._accepted:
             for name, size in point_of(self._signature, inputs).items():
                 if size not in self.dims[name].sizes:
@@ -126,17 +158,6 @@ def _after_fork() -> None:
 
 _ENGINES: weakref.WeakSet[Engine] = weakref.WeakSet()
 os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
-
-
-def _converted(name: str, given: Any, dtype: np.dtype[Any]) -> np.ndarray:
-    array = np.asarray(given)
-    if array.dtype == dtype:
-        return array
-    with np.errstate(invalid="ignore"):
-        converted = array.astype(dtype) if array.dtype.kind in "biuf" else None
-    if converted is None or (dtype.kind != "f" and not np.array_equal(converted, array)):
-        raise ConfigError(f"input '{name}' must be {dtype}, and its {array.dtype} values do not fit that")
-    return converted
 
 
 def read_report(folder: Path) -> Report:
@@ -202,7 +223,7 @@ def load(
                 refusals.setdefault(record.name, reason)
                 continue
             check_files(root, record.files)
-            runner = backends.driver(settings).open_artifact(folders.inside(root, str(record.artifact)), settings)
+            runner = open_engine(folders.inside(root, str(record.artifact)), settings, report.signature)
             return Engine(runner, report.signature.narrowed(settings.dims), record)
     reasons = "".join(f"\n  {name}: {reason}" for name, reason in refusals.items())
     raise EnginesmithError(f"no engine in {folder} can be used here:{reasons}")

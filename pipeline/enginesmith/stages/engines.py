@@ -16,7 +16,7 @@ from enginesmith.core.storage import Files
 from enginesmith.core.targets import Setup
 from enginesmith.jobs.job import Job, Needs, Place
 from enginesmith.jobs.run import Run
-from enginesmith.measure import timing, verify
+from enginesmith.measure import timing, tokens, verify
 from enginesmith.measure.bundle import GENERATED, JUDGING, Bundle
 from enginesmith.stages import servers, tuning
 from enginesmith.stages.results import Results
@@ -92,6 +92,8 @@ class Time(Job[Measured]):
         return Needs(servers.RUNTIME, alone=True)
 
     def run(self, folder: Path) -> Measured:
+        if self.bundle.signature.generation:
+            return tokens.benchmark(self.engine.path, self.setup, self.bundle.signature, self.options)
         return timing.benchmark(
             self.engine.path, self.setup, self.bundle.signature, self.bundle.samples(), self.options
         )
@@ -173,7 +175,9 @@ def measure(place: Place, target: Target, bundle: Bundle, results: Results, opti
     job = Time(results.engine, setup, bundle.only("samples"), options)
     results.measured = place.do(job, f"{target.name}: benchmark").result
     for one in results.measured.timings:
-        if budget and one.latency_ms and one.dims == opt and one.latency_ms.p50 > budget:
+        at_opt = one.dims["batch"] == opt["batch"] if one.first_token_ms else one.dims == opt
+        if budget and one.latency_ms and at_opt and one.latency_ms.p50 > budget:
             raise EnginesmithError(
-                f"its median latency at {describe(opt)} is {one.latency_ms.p50:.3g} ms, over max_latency_ms {budget:g}"
+                f"its median latency at {describe(one.dims)} is {one.latency_ms.p50:.3g} ms, "
+                f"over max_latency_ms {budget:g}"
             )

@@ -6,19 +6,21 @@ import collections
 import json
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from enginesmith import backends
+from enginesmith.backends import halving
 from enginesmith.backends.mismatches import usable_card
 from enginesmith.backends.onnxruntime import ONNXRUNTIME
 from enginesmith.backends.stack import install_command
+from enginesmith.backends.streams import Halves
 from enginesmith.core import host, nvidia
 from enginesmith.core.errors import EnginesmithError
-from enginesmith.core.records import Capability
+from enginesmith.core.records import Capability, Signature
 from enginesmith.core.samples import Arrays
 from enginesmith.core.storage import graph_files
 from enginesmith.core.targets import Setup
@@ -47,10 +49,12 @@ def probe(setup: Setup) -> Capability:
     return Capability(version=version, build=True, run=True, hardware=card.kind)
 
 
-def open_artifact(artifact: Path, setup: Setup, throughput: bool = False, profile: Path | None = None) -> Session:
+def open_artifact(
+    artifact: Path, setup: Setup, throughput: bool = False, profile: Path | None = None, half: bytes | None = None
+) -> Session:
     import onnxruntime as ort
 
-    options = _options()
+    options = _options(artifact if half else None)
     if profile is not None:
         options.enable_profiling, options.profile_file_prefix = True, str(profile)
     level = _LEVELS[setup.options.optimization_level]
@@ -59,7 +63,7 @@ def open_artifact(artifact: Path, setup: Setup, throughput: bool = False, profil
     if setup.device_kind == "cpu":
         if throughput:
             options.intra_op_num_threads = 1  # one call on each core beats all cores on each call
-        runner = Session(ort.InferenceSession(artifact, options, providers=[CPU]))
+        runner = Session(ort.InferenceSession(half or artifact, options, providers=[CPU]))
         runner.concurrency = (setup.options.threads or host.cores()) if throughput else 1
         return runner
     if host.has_driver() and (built_for := getattr(ort, "cuda_version", "")):
@@ -67,7 +71,11 @@ def open_artifact(artifact: Path, setup: Setup, throughput: bool = False, profil
     ort.preload_dlls()
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     provider = (CUDA, {"device_id": setup.device_index, "use_tf32": int(setup.options.tf32)})
-    return CudaSession(ort.InferenceSession(artifact, options, providers=[provider]), setup.device_index)
+    return CudaSession(ort.InferenceSession(half or artifact, options, providers=[provider]), setup.device_index)
+
+
+def open_halves(artifact: Path, setup: Setup, signature: Signature) -> list[Session]:
+    return [open_artifact(artifact, setup, half=half) for half in halving.of_onnx(artifact, signature.source)]
 
 
 def layer_times(artifact: Path, setup: Setup, inputs: Arrays, calls: int = 10) -> list[tuple[str, str, float]]:
@@ -83,24 +91,31 @@ def layer_times(artifact: Path, setup: Setup, inputs: Arrays, calls: int = 10) -
     return [(name, kind, float(np.median(values))) for (name, kind), values in times.items()]
 
 
-def open_graph(graph: Path, optimise: bool = True) -> Session:
-    """Run a graph on the CPU for its numbers. Q/DQ stays in float, where no CPU's integer kernels can saturate."""
+def open_graph(graph: Path, optimise: bool = True, source: Collection[str] = ()) -> backends.Runner:
+    """Run a graph on the CPU for its numbers. Q/DQ stays in float, where no CPU's integer kernels can saturate.
+
+    With the inputs of an encoder as `source`, it is halved as an engine would be.
+    """
     import onnxruntime as ort
 
-    options = _options()
+    options = _options(graph if source else None)
     options.add_session_config_entry("session.disable_quant_qdq", "1")
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     if not optimise:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     if sum(path.stat().st_size for path in graph_files(graph)) > 1 << 30:
         options.add_session_config_entry("session.disable_prepacking", "1")  # packing is a second copy of the weights
-    return Session(ort.InferenceSession(graph, options, providers=[CPU]))
+    parts: Any = halving.of_onnx(graph, source) if source else [graph]
+    sessions = [Session(ort.InferenceSession(part, options, providers=[CPU])) for part in parts]
+    return Halves(*sessions) if source else sessions[0]
 
 
-def _options() -> Any:
+def _options(halved: Path | None = None) -> Any:
     import onnxruntime as ort
 
     options = ort.SessionOptions()
+    if halved:  # a graph in memory has no folder in which to find its side file
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(halved.parent))
     options.log_severity_level = 3
     options.intra_op_num_threads = host.cores()  # its own count ignores a container's or taskset's limit
     return options

@@ -9,13 +9,14 @@ import queue
 import re
 import shutil
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from enginesmith import backends
+from enginesmith.backends import halving
 from enginesmith.backends.openvino import OPENVINO
 from enginesmith.core.errors import EnginesmithError
 from enginesmith.core.records import Built, Capability, Signature
@@ -124,6 +125,34 @@ def open_artifact(artifact: Any, setup: Setup, throughput: bool = False, counter
     return runner
 
 
+def open_halves(artifact: Path, setup: Setup, signature: Signature) -> tuple[Compiled, Compiled]:
+    """The encoder and the decoder's step, which share the file's weights."""
+    import openvino as ov
+
+    def key(port: Any) -> tuple[int, int]:
+        return port.get_node().get_instance_id(), port.get_index()
+
+    model = ov.Core().read_model(artifact)
+    ops = [op for op in model.get_ordered_ops() if op.get_type_name() != "Parameter"]
+    ports = {key(port): port for op in ops for port in op.outputs()}
+    nodes = [
+        halving.Node([*map(key, op.input_values())], [*map(key, op.outputs())], op.get_type_name() != "ShapeOf")
+        for op in ops
+    ]
+    source = [port for port in model.inputs if port.names & set(signature.source)]
+    found = halving.cut(nodes, [*map(key, model.inputs)], [*map(key, source)], map(key, model.outputs))
+    between, parameters = [ports[one] for one in found], model.get_parameters()
+    for index, port in enumerate(between):
+        port.tensor.set_names({f"encoded:{index}"})
+    encoder = ov.Model([ov.opset13.result(port) for port in between], [port.get_node() for port in source]).clone()
+    for port in between:
+        parameters.append(ov.opset13.parameter(port.partial_shape, port.element_type))
+        parameters[-1].output(0).tensor.set_names(port.names)
+        for reader in port.get_target_inputs():
+            reader.replace_source_output(parameters[-1].output(0))
+    return open_artifact(encoder, setup), open_artifact(ov.Model(model.get_results(), parameters), setup)
+
+
 def inner_tensors(artifact: Path, setup: Setup, names: Collection[str], inputs: Arrays) -> Arrays:
     import openvino as ov
 
@@ -161,14 +190,31 @@ class Compiled(backends.Runner):
             self._idle.put(model.create_infer_request())
 
     def __call__(self, inputs: Arrays) -> Arrays:
-        # A port that merged with its neighbours answers to several names.
-        feed = [np.asarray(inputs[min(names & inputs.keys())], dtype, order="C") for names, dtype in self._inputs]
         request = self._idle.get()
         try:
-            results = request.infer(feed, share_inputs=all(array.flags.writeable for array in feed)).to_tuple()
+            return self._infer(request, inputs)
         finally:
             self._idle.put(request)
+
+    def _infer(self, request: Any, inputs: Arrays, views: bool = False) -> Arrays:
+        # A port that merged with its neighbours answers to several names.
+        feed = [np.asarray(inputs[min(names & inputs.keys())], dtype, order="C") for names, dtype in self._inputs]
+        shared = all(array.flags.writeable for array in feed)
+        results = request.infer(feed, share_inputs=shared, share_outputs=views).to_tuple()
         return {name: array for names, array in zip(self._outputs, results) for name in names}
+
+    def carrier(self) -> Callable[[Arrays], Arrays]:
+        """Two requests take turns, and each reads the state in place from the other's results."""
+        requests = [self.model.create_infer_request() for _ in range(2)]
+
+        def call(inputs: Arrays) -> Arrays:
+            # A request keeps the arrays that it was lent, and would copy a read-only input into one of those.
+            lendable = {name: x if x.flags.writeable else x.copy() for name, x in inputs.items()}
+            results = self._infer(requests[0], lendable, views=True)
+            requests.reverse()
+            return results
+
+        return call
 
     def input_shapes(self) -> dict[str, tuple[str, list[int | None]]]:
         shapes = (

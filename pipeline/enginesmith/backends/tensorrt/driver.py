@@ -6,6 +6,7 @@ import contextlib
 import importlib.util
 import os
 import re
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, cast
@@ -14,7 +15,8 @@ from filelock import FileLock
 
 from enginesmith import backends, cuda
 from enginesmith.backends.mismatches import usable_card
-from enginesmith.backends.tensorrt import cards
+from enginesmith.backends.streams import Halves
+from enginesmith.backends.tensorrt import cards, halves
 from enginesmith.backends.tensorrt.refit import refitted_plan
 from enginesmith.core import storage
 from enginesmith.core.errors import EnginesmithError, suggest
@@ -23,7 +25,7 @@ from enginesmith.core.samples import Arrays, corner
 from enginesmith.core.targets import Setup
 from enginesmith.cuda.runner import PlanRunner, load_plugins, logger_for
 
-ARTIFACT = "model.engine"
+ARTIFACT, ENCODER = "model.engine", "encoder.engine"
 
 
 class Refused(EnginesmithError):
@@ -53,12 +55,21 @@ def probe(setup: Setup) -> Capability:
 
 
 def build(graph: Path, folder: Path, setup: Setup, signature: Signature) -> Built:
-    with _on_card(setup) as card:
-        (folder / ARTIFACT).write_bytes(compile_plan(library(setup), graph, setup, signature, card)[0])
+    trt = library(setup)
+    with _on_card(setup) as card, tempfile.TemporaryDirectory() as scratch:
+        if signature.source:
+            encoder, graph = halves.written(graph, signature, Path(scratch))
+            its_own = signature.model_copy(update={"outputs": []})
+            (folder / ENCODER).write_bytes(compile_plan(trt, encoder, setup, its_own, card)[0])
+            with _parsed(trt, encoder, setup) as (_, network):
+                signature = halves.of_step(signature, network)
+        (folder / ARTIFACT).write_bytes(compile_plan(trt, graph, setup, signature, card)[0])
     return Built(file=ARTIFACT, reason=why_not_here(folder / ARTIFACT, setup))
 
 
 def refit(plan: Path, old_graph: Path, graph: Path, folder: Path, setup: Setup) -> Built:
+    if plan.with_name(ENCODER).exists():
+        raise EnginesmithError("the two plans of an encoder-decoder model are built anew")
     with _on_card(setup):
         (folder / ARTIFACT).write_bytes(refitted_plan(library(setup), plan, old_graph, graph, setup.options))
     return Built(file=ARTIFACT, reason=why_not_here(folder / ARTIFACT, setup))
@@ -80,6 +91,15 @@ def why_not_here(plan: Path, setup: Setup) -> str | None:
 
 
 def open_artifact(artifact: Path, setup: Setup, throughput: bool = False) -> backends.Runner:
+    with contextlib.ExitStack() as unless_opened:
+        runner = unless_opened.enter_context(_open_plan(artifact, setup))
+        if artifact.name == ARTIFACT and artifact.with_name(ENCODER).exists():
+            runner = Halves(_open_plan(artifact.with_name(ENCODER), setup), runner)
+        unless_opened.pop_all()
+    return runner
+
+
+def _open_plan(artifact: Path, setup: Setup) -> backends.Runner:
     options, trt, plan = setup.options, library(setup), artifact.read_bytes()
     runner = PlanRunner(
         trt,
@@ -95,8 +115,10 @@ def open_artifact(artifact: Path, setup: Setup, throughput: bool = False) -> bac
 
 def layer_times(artifact: Path, setup: Setup, inputs: Arrays) -> list[tuple[str, str, float]]:
     """Each layer's first node, its own name, and its median milliseconds. A fused layer lists its nodes with +."""
-    with cast(PlanRunner, open_artifact(artifact, setup)) as runner:
-        times = runner.layer_times(inputs)
+    with open_artifact(artifact, setup) as runner:
+        plans: list[Any] = [runner.encoder, runner.step] if isinstance(runner, Halves) else [runner]
+        inputs = inputs | runner.encoder(inputs) if isinstance(runner, Halves) else inputs
+        times = {name: time for plan in plans for name, time in plan.layer_times(inputs).items()}
     return [(re.sub(r"^(PWN\()+", "", name).partition(" + ")[0], name[:60], time) for name, time in times.items()]
 
 
@@ -117,6 +139,24 @@ def compile_plan(
 ) -> tuple[Any, dict[str, tuple[int, ...]]]:
     """The plan, and the output shapes that TensorRT inferred (-1 where dynamic)."""
     logger = logger_for(trt)
+    with _parsed(trt, graph, setup) as (builder, network):
+        shapes = {tensor.name: tuple(tensor.shape) for tensor in map(network.get_output, range(network.num_outputs))}
+        _check_shapes(shapes, signature)
+        config = builder.create_builder_config()
+        _configure(trt, config, setup)
+        _add_profiles(builder, network, config, signature, setup.options.streams)
+        with _timing_cache(config, setup, trt.__version__, card):
+            plan = builder.build_serialized_network(network, config)
+    print(*logger.warnings, *logger.errors, sep="\n")  # into the log
+    if plan is None:
+        raise Refused(f"TensorRT cannot build the graph: {logger.why()}")
+    return memoryview(plan), shapes
+
+
+@contextlib.contextmanager
+def _parsed(trt: Any, graph: Path, setup: Setup) -> Iterator[tuple[Any, Any]]:
+    """The builder and its network, whose weights last only as long as the parser."""
+    logger = logger_for(trt)
     load_plugins(trt, setup.options.plugins)
     builder = trt.Builder(logger)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
@@ -126,17 +166,7 @@ def compile_plan(
         where = f" at node '{error.node_name()}' ({error.node_operator()})" if error else ""
         raise Refused(f"TensorRT cannot parse the graph{where}: {logger.why()}")
     _mend_sampling(trt, network, graph)
-    shapes = {tensor.name: tuple(tensor.shape) for tensor in map(network.get_output, range(network.num_outputs))}
-    _check_shapes(shapes, signature)
-    config = builder.create_builder_config()
-    _configure(trt, config, setup)
-    _add_profiles(builder, network, config, signature, setup.options.streams)
-    with _timing_cache(config, setup, trt.__version__, card):
-        plan = builder.build_serialized_network(network, config)
-    print(*logger.warnings, *logger.errors, sep="\n")  # into the log
-    if plan is None:
-        raise Refused(f"TensorRT cannot build the graph: {logger.why()}")
-    return memoryview(plan), shapes
+    yield builder, network
 
 
 def _mend_sampling(trt: Any, network: Any, graph: Path) -> None:

@@ -108,7 +108,9 @@ def misses(graph: Path, signature: Signature, samples: Iterable[Sample], limits:
 
 def compare(graph: Path, signature: Signature, samples: Iterable[Sample], limits: Limits) -> list[Miss]:
     try:
-        session = onnxruntime.open_graph(graph)
+        session = onnxruntime.open_graph(graph, source=signature.source)
+    except EnginesmithError:
+        raise
     except Exception as error:
         raise EnginesmithError(f"ONNX Runtime cannot load the graph: {brief(error, 300)}") from error
     return Comparison(limits, signature).run(session, samples).misses()

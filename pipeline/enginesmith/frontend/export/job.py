@@ -20,6 +20,7 @@ from enginesmith.core.samples import Arrays, corner, generate, shape_points
 from enginesmith.frontend.export import finishing, guards, probe, purity, refusals, routes, skeleton
 from enginesmith.frontend.export.references import References, cannot_run
 from enginesmith.frontend.export.state import Snapshot
+from enginesmith.frontend.export.streams import references_for
 from enginesmith.frontend.sources.subject import Subject
 from enginesmith.jobs import workers
 from enginesmith.measure.comparison import Miss
@@ -33,7 +34,7 @@ def export(subject: Subject, options: Export, max_error: float | dict[str, float
     workers.progress("running PyTorch")
     seen, graph = observe(subject, fresh), folder / files.GRAPH
     first_call, *later_calls = (inputs for _, inputs in calls(signature))
-    references = References(signature, folder, subject.run, subject.shaken)
+    references = references_for(subject, signature, folder)
     order = options.routes or _useful_routes(subject)
     capture = functools.partial(_capture, subject, seen, fresh, options, graph)
     failures: dict[str, EnginesmithError] = {}
@@ -98,6 +99,7 @@ def calls(signature: Signature) -> list[tuple[Point, Arrays]]:
     """Two at the smallest sizes, and one at the largest with a small batch."""
     rng, small, large = np.random.default_rng(2), corner(signature.dims, "min"), corner(signature.dims, "max")
     large |= {name: dim.sizes[:2][-1] for name, dim in signature.dims.items() if name == signature.batch}
+    large |= {"length": 1} if signature.generation else {}  # its cache is full
     return [(point, generate(signature, point, rng)) for point in (small, small, large)]
 
 
@@ -125,6 +127,8 @@ def _observed(subject: Subject, fresh: Snapshot, point: Point, inputs: Arrays) -
 def _useful_routes(subject: Subject) -> list[str]:
     if isinstance(subject.model, torch.jit.ScriptModule):
         return ["legacy"]
+    if subject.signature.generation:
+        return ["plain", "repaired"]
     batch = subject.signature.dims.get(str(subject.signature.batch))
     paddable = batch is not None and batch.min < batch.max <= routes.MOST_PADDED
     return ["plain", "repaired", "legacy", *(["padded"] if paddable else [])]
@@ -173,7 +177,9 @@ def compared(graph: Path, data_sized: set[tuple[str, int]], references: Referenc
 def _traceable(signature: Signature, point: Point | None = None) -> Point:
     """An example of size 1 would broadcast, and so pass for a fixed size."""
     point = point or corner(signature.dims, "opt")
-    return {name: size if size > 1 else signature.dims[name].sizes[:2][-1] for name, size in point.items()}
+    point = point | {"past": 2, "length": 2} if signature.generation else point  # which fit any max_length
+    above = {name: next((one for one in dim.sizes if one > 1), dim.max) for name, dim in signature.dims.items()}
+    return {name: size if size > 1 else above[name] for name, size in point.items()}
 
 
 def _try_route(

@@ -14,8 +14,8 @@ from enginesmith.core.records import Exported, Repair, Skeleton
 from enginesmith.core.samples import shape_points
 from enginesmith.core.storage import SKELETON, SKELETON_GRAPH
 from enginesmith.frontend.export import finishing, job, skeleton
-from enginesmith.frontend.export.references import References
 from enginesmith.frontend.export.state import Snapshot
+from enginesmith.frontend.export.streams import references_for
 from enginesmith.frontend.sources.subject import Subject
 from enginesmith.jobs import workers
 
@@ -36,7 +36,7 @@ def refill(
     notes, graph = Skeleton.read(kept / SKELETON), folder / files.GRAPH
     workers.progress("running PyTorch")
     _refuse_baked(notes.baked, skeleton.numbers_read(job.observe(subject, fresh)))
-    references, threads = References(signature, folder, subject.run, subject.shaken), torch.get_num_threads()
+    references, threads = references_for(subject, signature, folder), torch.get_num_threads()
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
     with workers.meanwhile(functools.partial(_write, subject, kept, notes, graph, external_data)) as written:
         torch.set_num_threads(max(threads - 1, 1))

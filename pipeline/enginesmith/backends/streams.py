@@ -1,0 +1,94 @@
+"""A run of calls through which a model's state stays where the runtime left it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from enginesmith import backends
+from enginesmith.backends.spec import Runner
+from enginesmith.core.records import Signature
+from enginesmith.core.samples import Arrays, corner, point_of
+from enginesmith.core.targets import Setup
+from enginesmith.cuda import dlpack
+from enginesmith.cuda.tensors import GpuTensor
+
+Carrier = Callable[[Mapping[str, Any]], Mapping[str, Any]]
+
+
+class Halves(Runner):
+    """An encoder-decoder graph in two engines, of which a stream runs the first only once."""
+
+    def __init__(self, encoder: Runner, step: Runner) -> None:
+        self.encoder, self.step = encoder, step
+
+    def __call__(self, inputs: Arrays) -> Arrays:
+        return self.step(inputs | self.encoder(inputs))
+
+    def details(self) -> dict[str, Any]:
+        return self.step.details() | {"encoder": self.encoder.details()}
+
+    def close(self) -> None:
+        with contextlib.closing(self.encoder):
+            self.step.close()
+
+
+def open_engine(artifact: Path, setup: Setup, signature: Signature) -> Runner:
+    """As callers get it. A driver that cannot halve a graph runs the encoder for each token."""
+    driver = backends.driver(setup)
+    if signature.source and (open_halves := getattr(driver, "open_halves", None)):
+        return Halves(*open_halves(artifact, setup, signature))
+    return driver.open_artifact(artifact, setup)
+
+
+def _carrier(runner: Any) -> Carrier:
+    """Calls whose results stay in the runtime's memory, and are good until the call after the next."""
+    if hasattr(runner, "call_on_gpu") and not dlpack.why_not_lend():
+        return lambda inputs: runner.call_on_gpu(inputs, lambda _: None)
+    carrier: Carrier = runner.carrier() if hasattr(runner, "carrier") else runner
+    return carrier
+
+
+class Stream:
+    """For one thread at a time. A call that fails leaves the state as it was."""
+
+    def __init__(self, runner: Any, signature: Signature) -> None:
+        self._signature, halved = signature, isinstance(runner, Halves)
+        self._encode, self._step = (
+            _carrier(runner.encoder) if halved else None,
+            _carrier(runner.step if halved else runner),
+        )
+        self.held: dict[str, Any] = {}
+        """The state, and an encoder's inputs and results."""
+
+    def completed(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """With the state. It starts as zeros, and a size that no other input has starts at its smallest."""
+        if self.held:
+            return {**self.held, **inputs}
+        signature = self._signature
+        given = signature.model_copy(update={"inputs": [spec for spec in signature.inputs if spec.name in inputs]})
+        point = corner(signature.dims, "min") | point_of(given, inputs)
+        zeros = {
+            one.name: np.zeros(one.at(point), one.dtype) for one in signature.inputs if one.name in signature.state
+        }
+        return {**zeros, **inputs}
+
+    def __call__(
+        self, inputs: Mapping[str, Any], wanted: Collection[str] | None = None, on_gpu: bool = False
+    ) -> dict[str, Any]:
+        """`inputs` are `completed` ones. The caller owns the results."""
+        once = {} if self.held else {name: _own(inputs[name]) for name in self._signature.source}
+        if self._encode and not self.held:
+            once |= self._encode(once)
+        results = self._step({**inputs, **once})
+        self.held |= once | {name: results[output] for name, output in self._signature.state.items()}
+        names = results.keys() if wanted is None else (name for name in wanted if name in results)
+        return {name: results[name] if on_gpu else _own(results[name]) for name in names}
+
+
+def _own(tensor: Any) -> Any:
+    return tensor.numpy() if isinstance(tensor, GpuTensor) else tensor if dlpack.on_gpu(tensor) else np.array(tensor)
