@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from enginesmith import backends
-from enginesmith.backends.streams import open_engine
+from enginesmith.backends.streams import open_engine, without_state
 from enginesmith.core.errors import listing
 from enginesmith.core.precisions import FP16, PRECISIONS, Precision
 from enginesmith.core.records import Verdict
@@ -13,7 +13,6 @@ from enginesmith.core.samples import corner, describe
 from enginesmith.core.targets import Setup
 from enginesmith.jobs import workers
 from enginesmith.measure import sequences
-from enginesmith.measure.accuracy import Scores
 from enginesmith.measure.bundle import JUDGING, Bundle
 from enginesmith.measure.comparison import Comparison, Run
 
@@ -37,19 +36,24 @@ def verify_artifact(artifact: Path, setup: Setup, bundle: Bundle) -> Verdict:
 
 
 def verify(run: Run, bundle: Bundle, precision: Precision) -> Verdict:
-    comparison = Comparison(
-        bundle.limits(precision), bundle.signature, Scores(bundle.accuracy) if bundle.scored else None
-    )
+    bundle, notes = bundle.on_this_host()
+    signature, scores = bundle.signature, bundle.scores()
+    comparison = Comparison(bundle.limits(precision), signature, scores)
     comparison.run(run, bundle.samples(), whole_texts=True)
     for done, sample in enumerate(bundle.data(*JUDGING), 1):
         comparison.run(run, [sample], whole_texts=True)
+        if scores and signature.generation and sample.kind == "evaluation":
+            scores.add(*sequences.answered(run, sample, signature), bundle.count(sample))
         workers.progress(f"{done} batches")
     verdict = comparison.verdict()
-    ends = [corner(bundle.signature.dims, "min"), corner(bundle.signature.dims, "max")]
-    if bundle.signature.state:
-        verdict.parity.notes.append(sequences.note(verdict.parity.shapes, bundle.signature))
-    if not (verdict.failure or bundle.signature.generation) and (
-        unproven := [describe(end) for end in ends if end not in verdict.parity.shapes]
-    ):
+    verdict.parity.notes += notes
+    if bundle.scored and not verdict.failure and verdict.accuracy.drop is None:
+        verdict.parity.notes.append("no labelled sample lies within this target's `dims`, so max_drop was not applied")
+    if signature.state and not verdict.failure:
+        verdict.parity.notes.append(sequences.note(verdict.parity.shapes, signature))
+    dims = without_state(signature).dims if signature.state else signature.dims  # a state's own sizes grow with it
+    ends = [] if signature.generation else [corner(dims, "min"), corner(dims, "max")]
+    unproven = [describe(end) for end in ends if not any(end.items() <= one.items() for one in verdict.parity.shapes)]
+    if not verdict.failure and unproven:
         verdict.parity.notes.append(f"the folder has no data to compare values at {listing(unproven)}; deploy again")
     return verdict
