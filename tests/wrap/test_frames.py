@@ -86,7 +86,10 @@ def test_a_letterbox_and_a_longest_side_round_as_their_makers_do():
 
 @pytest.mark.parametrize(("padding", "left"), [(0, set()), (1, {"Sub"})])
 def test_what_is_linear_goes_into_the_first_convolution(padding, left, tmp_path):
-    recipe, weights = Preprocess(**COLOURS, resize=[8, 8], crop=[8, 8]), np.random.default_rng(0).normal(size=(4, 3, 3, 3))
+    recipe, weights = (
+        Preprocess(**COLOURS, resize=[8, 8], crop=[8, 8]),
+        np.random.default_rng(0).normal(size=(4, 3, 3, 3)),
+    )
     model = graph(recipe, lambda g, x: g.Conv(x, weights.astype(np.float32), pads=[padding] * 4))
     on_pixels = {node.op_type for node in model.graph if node.outputs[0].dtype == ir.DataType.FLOAT}
     assert on_pixels & {"Sub", "Mul", "Div", "Gather"} == left

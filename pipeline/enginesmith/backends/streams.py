@@ -45,6 +45,13 @@ def open_engine(artifact: Path, setup: Setup, signature: Signature) -> Runner:
     return driver.open_artifact(artifact, setup)
 
 
+def without_state(signature: Signature) -> Signature:
+    """What a session takes."""
+    inputs = [spec for spec in signature.inputs if spec.name not in signature.state]
+    dims = {name: dim for name, dim in signature.dims.items() if any(name in spec.shape for spec in inputs)}
+    return Signature(inputs=inputs, dims=dims)
+
+
 def _carrier(runner: Any) -> Carrier:
     """Calls whose results stay in the runtime's memory, and are good until the call after the next."""
     if hasattr(runner, "call_on_gpu") and not dlpack.why_not_lend():

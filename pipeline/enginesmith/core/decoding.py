@@ -15,7 +15,7 @@ from enginesmith.core.samples import Arrays
 Step = Callable[[Arrays], np.ndarray]  # from a call's inputs, without the cache, to the next token's logits
 SPEECH = ("forced_decoder_ids", "lang_to_id", "task_to_id", "no_timestamps_token_id")  # they make a speech prompt
 _WHEN_SAMPLING = ("min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff")
-_NEW_TOKENS, _TOP_K = 32, 50
+NEW_TOKENS, _TOP_K = 32, 50
 
 
 def unfollowed(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -54,6 +54,12 @@ def padded_on_the_left(tokens: np.ndarray, mask: np.ndarray) -> tuple[np.ndarray
     return np.take_along_axis(tokens, order, 1), np.take_along_axis(mask, order, 1)
 
 
+def prompt_length(model: Generation, rules: Decoding, inputs: Arrays) -> int:
+    """How many of the decoder's tokens come before the first new one."""
+    tokens, opening = _opening(model, rules, inputs) if model.source else (inputs[model.tokens], [])
+    return int(tokens.shape[1]) + len(opening)
+
+
 def generate(
     step: Step,
     model: Generation,
@@ -75,7 +81,7 @@ def generate(
             f"the prompt has {start} tokens, which leaves no room within this engine's max_length of "
             f"{model.max_length}; shorten it, or deploy with a larger generate.max_length"
         )
-    end, fed, padding = min(start + (rules.max_new_tokens or _NEW_TOKENS), model.max_length), 0, mask.argmax(1)
+    end, fed, padding = min(start + (rules.max_new_tokens or NEW_TOKENS), model.max_length), 0, mask.argmax(1)
 
     def logits() -> np.ndarray:
         nonlocal fed, pending, mask

@@ -83,18 +83,7 @@ def bench(
             if results.status == "verified" and options is not None:
                 engines.measure(run, target, narrowed, results, options)
 
-    of_the_model = {
-        "name",
-        "inputs",
-        "outputs",
-        "dims",
-        "state",
-        "generation",
-        "route",
-        "repairs",
-        "findings",
-        "model_hash",
-    }
+    of_the_model = {"name", *Signature.model_fields, "classes", "route", "repairs", "findings", "model_hash"}
     shared = deployed.model_dump(include=of_the_model)
     report = Report(**shared, host=host.describe(), seconds=round(time.monotonic() - start, 1))
     home, files = f"hosts/{_host_id(results.able.hardware for *_, results in found)}", {"deploy.log": run.log}

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from enginesmith.backends.streams import Stream
+from enginesmith.backends.streams import Stream, without_state
 from enginesmith.core.errors import ConfigError, EnginesmithError, suggest
 from enginesmith.core.records import Point, Signature
 from enginesmith.core.samples import Arrays, Sample, corner, describe, generate, point_of, within
@@ -26,13 +26,6 @@ def references_for(subject: Any, signature: Signature, folder: Path) -> Referenc
 
         return PromptReferences(signature, folder, subject)
     return (StreamReferences if signature.state else References)(signature, folder, subject.run, subject.shaken)
-
-
-def without_state(signature: Signature) -> Signature:
-    """What a session takes."""
-    inputs = [spec for spec in signature.inputs if spec.name not in signature.state]
-    dims = {name: dim for name, dim in signature.dims.items() if any(name in spec.shape for spec in inputs)}
-    return Signature(inputs=inputs, dims=dims)
 
 
 def calls(run: Run, signature: Signature, frames: Iterable[Arrays]) -> Iterator[Sample]:
