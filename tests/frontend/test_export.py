@@ -3,6 +3,7 @@
 import enginesmith
 import numpy as np
 import pytest
+from enginesmith.core.records import Signature
 from enginesmith.frontend.export import probe, refusals
 
 from tests.conftest import CPU_AND_RTX
@@ -315,7 +316,11 @@ def test_repairs_are_undone():
 
     before, session = (
         watched(),
-        Session(type("Subject", (), {"model": torch.nn.ReLU()}), Observed(files={__file__}), repairs.ALL),
+        Session(
+            type("Subject", (), {"model": torch.nn.ReLU(), "signature": Signature()}),
+            Observed(files={__file__}),
+            repairs.ALL,
+        ),
     )
     during = []
     session.call(lambda x: during.append(watched()) or x, [torch.ones(1)])

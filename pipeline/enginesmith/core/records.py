@@ -79,6 +79,11 @@ class Signature(Record):
         return self.model_copy(update={"dims": {**self.dims, **dims}})
 
     @property
+    def source(self) -> list[str]:
+        """The inputs of a generating model's encoder."""
+        return self.generation.source if self.generation else []
+
+    @property
     def batch(self) -> str | None:
         """The size that counts samples: one called batch, or else one that leads every input."""
         leading = {spec.shape[0] if spec.shape else None for spec in self.inputs}

@@ -15,7 +15,7 @@ from enginesmith.core.precisions import PRECISIONS, Precision
 from enginesmith.core.records import Exported, Parity, Part, Prepared, Signature
 from enginesmith.core.samples import Sample, point_of, within
 from enginesmith.core.storage import Files
-from enginesmith.measure import metrics
+from enginesmith.measure import metrics, sequences
 from enginesmith.measure.accuracy import Scores, is_own, metric_of, scores_for
 from enginesmith.measure.comparison import Limits
 
@@ -95,6 +95,9 @@ class Bundle:
         point = point_of(signature, sample.inputs)
         if within(point, signature.dims):
             yield sample
+            return
+        if signature.state and not whole:
+            yield from sequences.rebatched(sample, signature)
             return
         by_row = batch and all(spec.shape[:1] == [batch] for spec in (*signature.inputs, *signature.outputs))
         if whole or not batch or not by_row or not within(point | {batch: signature.dims[batch].min}, signature.dims):

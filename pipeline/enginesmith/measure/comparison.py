@@ -17,7 +17,7 @@ from enginesmith.core.errors import brief
 from enginesmith.core.precisions import FP32, Precision
 from enginesmith.core.records import OutputParity, Parity, Part, Point, Signature, Verdict
 from enginesmith.core.samples import EDGES, Arrays, Sample, describe, point_of
-from enginesmith.measure import answers, parts
+from enginesmith.measure import answers, parts, sequences
 from enginesmith.measure.accuracy import Scores
 from enginesmith.measure.parity import malformed, untied
 
@@ -111,20 +111,21 @@ class Comparison:
         self._recounted: dict[str, Miss] = {}
         self._parity = Parity(measure=self._precision.measure)
 
-    def run(self, run: Run, samples: Iterable[Sample]) -> Self:
+    def run(self, run: Run, samples: Iterable[Sample], whole_texts: bool = False) -> Self:
         for sample in samples:
             try:
-                got = run(sample.inputs)
+                played = list(sequences.play(run, sample, self._signature, whole_texts))
             except Exception as error:  # each runtime has its own kinds
                 point = point_of(self._signature, sample.inputs)
                 self._broken.append(Miss(point, f"it fails {_where(point, sample.kind)}: {brief(error, 300)}"))
             else:
-                self.add(got, sample, run)
+                for got, call, place in played:
+                    self.add(got, call, run if place is None else None, place)
         return self
 
-    def add(self, got: Arrays, sample: Sample, run: Run | None = None) -> None:
-        """With `run`, a batch that misses by one sample is tried again in another order."""
-        point = point_of(self._signature, sample.inputs)
+    def add(self, got: Arrays, sample: Sample, run: Run | None = None, place: Point | None = None) -> None:
+        """With `run`, a batch that misses by one sample is tried again in another order. `place` is in a sequence."""
+        point = point_of(self._signature, sample.inputs) if place is None else place
         rows, is_answer = self._signature.count(point), answers.CANDIDATES in sample.outputs
         if is_answer and (problem := answers.disorder(self._signature.steps, got, sample.outputs)):
             return self._broken.append(Miss(point, f"{problem} {_where(point, sample.kind)}"))

@@ -32,6 +32,6 @@ def render(report: Report) -> str:
     measure = timed[0].accuracy.metric if scored else "error against PyTorch"
     charts = [
         plots.chart(quality, "median latency (ms)", measure, close=scored),
-        plots.chart(by_batch, "batch", "samples a second"),
+        plots.chart(by_batch, "batch", "tokens a second" if report.generation else "samples a second"),
     ]
     return fill("report.html", report=report, charts=list(filter(None, charts)))

@@ -48,6 +48,10 @@ def target_notes(target: TargetReport) -> list[str]:
     if reduction and (share := reduction.share or reduction.int8_share):
         what = "weights" if PRECISIONS.get(target.precision, INT8).fitted else "multiply-adds"
         notes.append(f"{share:.0%} of {what} in {target.precision.upper()} ({reduction.recipe})")
+    if (timing := ranking.first_timing(target)) and timing.first_token_ms:
+        notes.append(
+            f"the first token takes {timing.first_token_ms.p50:.4g} ms; latency and rate are of further tokens"
+        )
     trials = target.tuning.trials if target.tuning else []
     notes += [f"tuned: {trial.change} is {trial.gain:.2f}x as fast" for trial in trials if trial.won]
     return notes + list(dict.fromkeys(note for timing in target.benchmarks for note in timing.notes))

@@ -126,6 +126,11 @@ def _choose(folder: Path, report: Report, server: str, name: str | None, allow_s
 
 def package(folder: Path, out: Path, server: str, name: str | None = None, allow_stand_ins: bool = False) -> Manifest:
     report = read_report(folder)
+    if report.generation:
+        raise EnginesmithError(
+            f"{folder} generates tokens, and a model server would run only one step of its loop. Copy the folder to "
+            "your own server, and call engine.generate there"
+        )
     target = _choose(folder, report, server, name, allow_stand_ins)
     check_files(folder, target.files)
     home, signature = out / report.name, report.signature.narrowed(settings_of(target).dims)

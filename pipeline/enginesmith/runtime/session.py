@@ -40,6 +40,8 @@ class Session:
             arrays, on_gpu = engine._taken(
                 inputs, [one.name for one in signature.inputs if one.name not in hidden], taker
             )
+            for name in (name for name, given in arrays.items() if not hasattr(given, "shape")):
+                raise ConfigError(f"input '{name}' has no `shape`, from which a session takes the sizes of its state")
             arrays = stream.completed(arrays)
             try:
                 engine._check_sizes(arrays)

@@ -33,7 +33,10 @@ class Data:
         """With the generated samples alone, which are all that rewrites are judged on."""
         model, sets = self.exported.result, [self.exported.files]
         own = shape_points(model.signature.dims | target.dims)
-        if points := [point for point in own if point not in shape_points(model.signature.dims)]:
+        known = (
+            [] if model.signature.state and target.dims else shape_points(model.signature.dims)
+        )  # for a long sequence
+        if points := [point for point in own if point not in known]:
             job = Answer(self.config.blueprint, model.signature, model.weights_hash, points)
             sets.append(self.run.do(job, f"{target.name}: samples").files)
         return Bundle.of(model, Prepared(), self.config.accuracy, *sets).narrowed(target.dims).only(*GENERATED)

@@ -164,14 +164,14 @@ class Answer(Answering[Record]):
         return self._needs(Record)
 
     def run(self, folder: Path) -> Record:
-        from enginesmith.frontend.export.references import References
+        from enginesmith.frontend.export.streams import references_for
         from enginesmith.frontend.wrapping.references import WrappedReferences
 
         subject = self.subject()
         if self.blueprint.wrap.built_in:
             WrappedReferences(subject, self.signature, folder).add(self.points)
         else:
-            References(self.signature, folder, subject.run, subject.shaken).add(self.points)
+            references_for(subject, self.signature, folder).add(self.points)
         return Record()
 
 
@@ -190,9 +190,10 @@ class Prepare(Answering[PreparedSet]):
         return self._needs(PreparedSet)
 
     def run(self, folder: Path) -> PreparedSet:
-        from enginesmith.frontend.data import job, writer
+        from enginesmith.frontend.data import job, kinds
 
-        saving = writer.Writer(self.subject(), self.signature, folder, self.preprocess, self.marking)
+        writer = kinds.writer_for(self.signature)
+        saving = writer(self.subject(), self.signature, folder, self.preprocess, self.marking)
         return job.prepare(saving, self.role, self.dataset, self.parts, self.least_white)
 
 
@@ -206,12 +207,9 @@ class Resize(Answering[Record]):
         return self._needs(Record)
 
     def run(self, folder: Path) -> Record:
-        from enginesmith.frontend.data import resizing
+        from enginesmith.frontend.data import kinds
 
-        subject = self.subject()
-        resizing.write(
-            subject.run, subject.weight_count(), self.signature, self.points, self.calibration.folder, folder
-        )
+        kinds.resize(self.subject(), self.signature, self.points, self.calibration.folder, folder)
         return Record()
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -77,18 +78,19 @@ def _dequantise_weights(model: ir.Model) -> None:
     tidying.sweep(model)
 
 
-def open_model(model: ir.Model) -> Runner:
+def open_model(model: ir.Model, source: Collection[str] = ()) -> Runner:
     """The model is changed, so pass a copy of one that is still needed."""
     _dequantise_weights(model)
     tidying.infer_types(model)
     rounds = with_rounding(model, ir.DataType.FLOAT16) | with_rounding(model, ir.DataType.BFLOAT16)
     with files.temporary(model) as path:
-        return onnxruntime.open_graph(path, optimise=not rounds)
+        return onnxruntime.open_graph(path, optimise=not rounds, source=source)
 
 
 def verify_graph(graph: Path, precision: Precision, bundle: Bundle) -> Verdict:
     try:
-        run = onnxruntime.open_graph(graph) if precision.exact else open_model(files.load(graph))
+        source = bundle.signature.source
+        run = onnxruntime.open_graph(graph, source=source) if precision.exact else open_model(files.load(graph), source)
     except Exception as error:
         return Verdict(failure=f"ONNX Runtime cannot load the graph: {brief(error, 300)}")
     verdict = verify(run, bundle, precision)

@@ -17,7 +17,7 @@ from enginesmith.core.errors import ConfigError, EnginesmithError, brief, sugges
 from enginesmith.core.records import Exported, Repair
 from enginesmith.core.samples import Arrays, shape_points
 from enginesmith.frontend.export import finishing, lookups
-from enginesmith.frontend.export.references import References
+from enginesmith.frontend.export.streams import references_for
 from enginesmith.frontend.sources import ranges
 from enginesmith.frontend.sources.base import DEFAULT_BATCH, Source
 from enginesmith.frontend.wrap import plan
@@ -102,7 +102,7 @@ class OnnxSubject:
 def export(subject: OnnxSubject, options: Export, max_error: float | dict[str, float] | None, folder: Path) -> Exported:
     model, signature = subject.model, subject.signature
     _refuse_randomness(model)
-    references = References(signature, folder, subject.run, subject.run)
+    references = references_for(subject, signature, folder)
     references.gather(shape_points(signature.dims), subject.weight_count())
 
     ports = {value.name: value for value in model.graph.outputs}

@@ -46,6 +46,8 @@ class Source:
     """As far as the model itself tells them."""
     dims: dict[str, Dim] = field(default_factory=dict)
     call_args: dict[str, Any] = field(default_factory=dict)
+    entry: Any = None
+    """What is called in place of the module."""
     preprocessor: Preprocessor | None = None
     classes: list[str] = field(default_factory=list)
     """The name of each class, by its number."""
@@ -76,7 +78,8 @@ class Source:
             raise ConfigError(
                 f"dims: the model's size '{name}' needs a range; add dims: {{{name}: {{min: 1, max: 8}}}}"
             )
-        return Signature.model_validate({"inputs": specs, "dims": dims})
+        state = {name: getattr(one, "from") for name, one in config.state.items()}
+        return Signature.model_validate({"inputs": specs, "dims": dims, "state": state})
 
 
 def from_hub(config: Blueprint, create: Callable[[bool], Any]) -> Source:

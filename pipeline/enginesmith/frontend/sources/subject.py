@@ -66,6 +66,8 @@ def load_source(config: Blueprint, on_cpu: OnCpu) -> Source:
     elif model.checkpoint:
         source.random_weights, source.stand_in = True, f"the checkpoint {model.checkpoint} does not exist"
     source.module.eval()
+    if model.task:
+        source = importlib.import_module("enginesmith.frontend.sources.generating").stepped(source, config)
     return source
 
 
@@ -110,7 +112,7 @@ class Subject(torch.nn.Module):
 
     def entry(self) -> Any:
         if not self.method or self.method == "forward":
-            return self.model
+            return self.source.entry or self.model
         try:
             return operator.attrgetter(self.method)(self.model)
         except AttributeError:

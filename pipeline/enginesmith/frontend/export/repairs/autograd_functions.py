@@ -20,7 +20,8 @@ class _Context(torch.autograd.function.FunctionCtx):
 def repair(session: Session) -> None:
     def is_apply(callee: Any) -> bool:
         owner = callee.__self__ if inspect.ismethod(callee) or inspect.isbuiltin(callee) else None
-        return isinstance(owner, type) and issubclass(owner, torch.autograd.Function) and callee.__name__ == "apply"
+        is_class = issubclass(type(owner), type)  # isinstance would call the owner's own __getattribute__, and so this
+        return is_class and issubclass(owner, torch.autograd.Function) and callee.__name__ == "apply"
 
     def inline(apply: Any, *args: Any, **kwargs: Any) -> Any:
         function = apply.__self__

@@ -27,6 +27,7 @@ def is_symbolic(*values: Any) -> bool:
 class Session:
     def __init__(self, subject: Any, seen: Observed, repairs: Sequence[Callable[[Session], None]]) -> None:
         self.model, self.seen = subject.model, seen
+        self.signature = subject.signature
         self.notes: list[Repair] = []
         self.guards: Any = None
         self._repairs = repairs
