@@ -36,17 +36,18 @@ def verify_artifact(artifact: Path, setup: Setup, bundle: Bundle) -> Verdict:
 
 
 def verify(run: Run, bundle: Bundle, precision: Precision) -> Verdict:
-    bundle, notes = bundle.on_this_host()
+    worst, (bundle, notes) = bundle.worst(), bundle.on_this_host()
     signature, scores = bundle.signature, bundle.scores()
     comparison = Comparison(bundle.limits(precision), signature, scores)
     comparison.run(run, bundle.samples(), whole_texts=True)
     for done, sample in enumerate(bundle.data(*JUDGING), 1):
-        comparison.run(run, [sample], whole_texts=True)
+        comparison.run(run if signature.state else worst.watching(run, sample), [sample], whole_texts=True)
         if scores and signature.generation and sample.kind == "evaluation":
             scores.add(*sequences.answered(run, sample, signature), bundle.count(sample))
         workers.progress(f"{done} batches")
     verdict = comparison.verdict()
     verdict.parity.notes += notes
+    verdict.examples = worst.examples()
     if bundle.scored and not verdict.failure and verdict.accuracy.drop is None:
         verdict.parity.notes.append("no labelled sample lies within this target's `dims`, so max_drop was not applied")
     if signature.state and not verdict.failure:
