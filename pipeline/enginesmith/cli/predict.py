@@ -30,14 +30,14 @@ def run(
 ) -> None:
     if not importlib.util.find_spec("PIL"):
         raise EnginesmithError(f"predict needs Pillow: {host.install_command('pillow')}")
-    from enginesmith.stages.predict import Predictor
+    from enginesmith.stages.remembering import predictor_for
 
     try:
         engine = load(folder, target, allow_stand_ins=stand_ins)
     except EnginesmithError as error:
         raise type(error)(str(error).replace("allow_stand_ins=True", "--allow-stand-ins")) from error
     with engine:
-        predictor, results = Predictor(folder, engine), []
+        predictor, results = predictor_for(folder, engine), []
         out = out or (None if as_json else Path("predictions"))
         for about, prediction in _texts(predictor, given) if predictor.texts else _photographs(predictor, given, out):
             title = about.get("file") or repr(about["text"][:60])
@@ -94,6 +94,8 @@ def _photographs(predictor: Predictor, given: Sequence[str], out: Path | None) -
 
 
 def _summary(prediction: Prediction) -> str:
+    if prediction.generated is not None:
+        return repr(prediction.generated)
     if answer := prediction.answer:
         faint = len(answer.found) - len(answer.shown)
         return (listing(answer.shown, 10) or "nothing found") + (f" ({faint} fainter, in --json)" if faint else "")

@@ -34,7 +34,7 @@ def rules_of(model: Generation, changes: Mapping[str, Any]) -> Decoding:
     settings = {**model.settings, **changes}
     for key, value in unfollowed(settings).items():
         if key == "num_beams":
-            advice = "beam search is not supported; pass num_beams=1 for greedy tokens"
+            advice = "beam search is not supported; pass num_beams=1, or deploy with generate: {num_beams: 1}"
         elif key in changes:
             advice = f"this setting is not supported; {suggest(key, [*Decoding.model_fields, 'seed', 'on_token'])}"
         else:

@@ -52,6 +52,8 @@ class OfModel(Job[R]):
 
         if not self.blueprint.wrap.before:
             kept.write(subject.source.preprocessor, exported.signature, folder)
+        if exported.signature.generation and subject.source.tokenizer and not (folder / kept.TOKENIZER).exists():
+            subject.source.tokenizer.save(str(folder / kept.TOKENIZER), pretty=False)
         return exported
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from PIL import Image
@@ -29,8 +30,12 @@ class Prediction:
     answer: Answer | None = None
     """Where the outputs are known to be boxes, a mask or classes."""
     notes: list[str] = field(default_factory=list)
+    generated: str | None = None
+    """The text of its `tokens`."""
 
     def plain(self) -> dict[str, Any]:
+        if self.generated is not None:
+            return {"generated": self.generated, "tokens": self.outputs["tokens"].tolist()}
         if self.answer:
             return self.answer.plain()
         values = {name: np.where(np.isfinite(x), x, None).tolist() for name, x in self.outputs.items()}
@@ -41,7 +46,7 @@ class Predictor:
     def __init__(self, folder: Path, engine: Engine) -> None:
         report, self.folder, self.engine = read_report(folder), folder, engine
         self.signature: Signature = report.signature.narrowed(engine.dims)
-        self.names = report.classes
+        self.names, self.call = report.classes, cast(Callable[[Arrays], Arrays], engine)
         scored = any(target.accuracy.metric == "top-1" for target in report.targets)
         self.kind = readings.kind_of(self.signature, scored or report.outputs[0].shape[1:] == [len(self.names)])
         known, home = self._known(), folder / "bundle"
@@ -99,6 +104,6 @@ class Predictor:
                 "enginesmith.load"
             )
         rows = signature.count(corner(signature.dims, "min")) or 1
-        outputs = self.engine({spec.name: given[spec.name].repeat(rows, 0) for spec in signature.inputs})
+        outputs = self.call({spec.name: given[spec.name].repeat(rows, 0) for spec in signature.inputs})
         answer = self.kind and readings.read(self.kind, readings.row_of(self.kind, outputs, 0), self.names, spans)
         return Prediction({name: x[0] if x.shape[:1] == (rows,) else x for name, x in outputs.items()}, answer or None)

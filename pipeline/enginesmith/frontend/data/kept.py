@@ -40,16 +40,20 @@ class Kept(Stored):
     """No recipe says what transformers' image processor does, so its settings lie beside this file."""
 
 
+def tokenizer_in(folder: Path) -> Any:
+    try:
+        import tokenizers
+    except ImportError as error:
+        raise EnginesmithError(f"texts need a tokenizer: {host.install_command('tokenizers')}") from error
+    try:
+        return tokenizers.Tokenizer.from_file(str(folder / TOKENIZER))
+    except Exception as error:  # it raises no narrower kind
+        raise EnginesmithError(f"{folder / TOKENIZER} cannot be read ({brief(error, 120)}); deploy again") from None
+
+
 class Texts:
     def __init__(self, folder: Path, settings: Tokenising, signature: Signature) -> None:
-        try:
-            import tokenizers
-        except ImportError as error:
-            raise EnginesmithError(f"texts need a tokenizer: {host.install_command('tokenizers')}") from error
-        try:
-            self.tokenizer = tokenizers.Tokenizer.from_file(str(folder / TOKENIZER))
-        except Exception as error:  # it raises no narrower kind
-            raise EnginesmithError(f"{folder / TOKENIZER} cannot be read ({brief(error, 120)}); deploy again") from None
+        self.tokenizer = tokenizer_in(folder)
         size = next(spec for spec in signature.inputs if spec.name == "input_ids").shape[1]
         self._settings, self.lengths = settings, signature.dims[size].sizes if isinstance(size, str) else [size]
         self.tokenizer.no_padding()

@@ -52,7 +52,8 @@ def check(subject: Subject, fresh: Snapshot, inputs: Arrays, others: list[Arrays
         return EnginesmithError(
             f"{_parting(subject, inputs, start, later)}: the result depends on earlier calls, through the state in "
             f"{listing(held) or 'a variable outside the model'}. An engine keeps nothing between calls. Pass that "
-            "state in as an input and return its new value, or deploy a stateless part with model.method"
+            "state in as an input, return its new value and name both under `state`, or deploy a stateless part with "
+            "model.method"
         )
 
     try:

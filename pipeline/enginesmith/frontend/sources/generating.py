@@ -22,6 +22,7 @@ from enginesmith.core.generation import LOGITS, MASK, PROMPT, Decoding, Generati
 from enginesmith.core.records import Signature
 from enginesmith.core.samples import Arrays, corner, generate
 from enginesmith.core.targets import Dim
+from enginesmith.frontend.sources import hf
 from enginesmith.frontend.sources.base import Source
 
 _LONGEST = 256  # the default max_length
@@ -104,6 +105,8 @@ class Stepper:
 @dataclasses.dataclass
 class Generating(Source):
     generation: Generation | None = None
+    tokenizer: Any = None
+    """For `predict`, which turns tokens into text."""
 
     def signature(self, config: Blueprint) -> Signature:
         assert self.generation is not None
@@ -144,6 +147,8 @@ def stepped(loaded: Source, config: Blueprint) -> Generating:
         source=stepper.source,
         settings=_settings(model, config, source.warnings),
     )
+    where = {key: value for key, value in config.model.args.items() if key in ("revision", "subfolder")}
+    source.tokenizer = getattr(hf.tokenizer_of(name.partition(":")[2], where), "backend_tokenizer", None)
     return source
 
 
