@@ -52,6 +52,8 @@ def target_notes(target: TargetReport) -> list[str]:
         notes.append(
             f"the first token takes {timing.first_token_ms.p50:.4g} ms; latency and rate are of further tokens"
         )
+    if layers := target.passes.get("winograd"):
+        notes.append(f"Winograd convolution in {layers} layers; the speed passes add {size(target.added_bytes)}")
     trials = target.tuning.trials if target.tuning else []
     notes += [f"tuned: {trial.change} is {trial.gain:.2f}x as fast" for trial in trials if trial.won]
     return notes + list(dict.fromkeys(note for timing in target.benchmarks for note in timing.notes))
