@@ -212,6 +212,12 @@ def test_the_encoder_and_its_keys_are_in_no_step(listener):
         ]
         for half in halving.of_onnx(listener.out / rtx.graph, ["input_features"])
     )
+    graph = onnx.load_from_string([*halving.of_onnx(listener.out / rtx.graph, ["input_features"])][1]).graph
+    from_tokens = {port.name for port in graph.input if port.name.startswith(("past", "decoder"))}
+    encoded = {port.name for port in graph.input} - from_tokens
+    for node in (node for node in graph.node if node.op_type != "Shape"):
+        assert from_tokens & set(node.input) or not encoded & set(node.input), f"{node.name} could run once"
+        from_tokens |= set(node.output) if from_tokens & set(node.input) else set()
     for module in ("model.encoder.conv1", "encoder_attn.k_proj", "encoder_attn.v_proj"):
         assert any(module in name for name in once) and not any(module in name for name in step)
 

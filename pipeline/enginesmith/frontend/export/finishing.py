@@ -47,6 +47,21 @@ def name_ports(model: ir.Model, signature: Signature, output_names: list[str]) -
     common.NameFixPass()(model)
 
 
+def _read_sizes_first(model: ir.Model) -> None:
+    """Take each named size from the first input that has it. An encoder that read the batch size off the cache would
+    seem to depend on that, and so run again for each token."""
+    homes: dict[str, tuple[ir.Value, int]] = {}
+    for value in model.graph.inputs:
+        for axis, size in enumerate(value.shape):
+            homes.setdefault(str(size), (value, axis))
+    for node in (node for node in model.graph if node.op_type == "Shape" and node.inputs[0].is_graph_input()):
+        read = node.inputs[0].shape[nodes.attribute(node, "start") : nodes.attribute(node, "end")]
+        if len(read) == 1:
+            value, axis = homes[str(read[0])]
+            node.replace_input_with(0, value)
+            node.attributes.update({"start": ir.AttrInt64("start", axis), "end": ir.AttrInt64("end", axis + 1)})
+
+
 def _renamed(size: Any, symbols: dict[str, int | str]) -> Any:
     if isinstance(size, int) or size.value is None:
         return size
@@ -61,6 +76,8 @@ def shape_of(spec: TensorSpec, signature: Signature) -> ir.Shape:
 def finish(model: ir.Model, signature: Signature) -> None:
     """Simplify, and drop the inputs that nothing reads."""
     names = [value.name for value in model.graph.outputs]
+    if signature.generation:
+        _read_sizes_first(model)
     tidying.simplify(model, fuse=True)
     common.RemoveUnusedNodesPass()(model)
     name_ports(model, signature, names)
