@@ -32,8 +32,8 @@ class Grids:
     """A pair after each convolution too, and int32 biases."""
     stationary: bool = False
     """For a runtime that fuses pairs only where they stand: one before a MaxPool, and no zero point on a lone skip."""
-    signed_rows: bool = False
-    """No zero point on a linear layer's input that lies about zero."""
+    as_images: bool = False
+    """Linear layers are faster as 1x1 convolutions."""
     integer_scores: bool = False
     """Attention's product of queries and keys is faster in INT8."""
     floating: bool = False

@@ -151,7 +151,7 @@ def _build(
                 _reduce_and_make(run, place, one, bundle, its, known.quantiser)
 
             forms.race_on_device(lowering, place, bundle, results, make)
-            make(target, results)
+            forms.make_soundly(lowering, results, make)
 
     run.together([gather, *(functools.partial(build, target, found[target.name]) for target in targets)])
     prepared = gathered.result()

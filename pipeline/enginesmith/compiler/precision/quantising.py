@@ -132,13 +132,17 @@ class Search:
         # Better calibration costs no speed, so every recipe gets its turn.
         # Smaller blocks do, so they wait until they are needed.
         # NNCF also quantises attention's own products, which is faster, so it stands where it has room to spare.
-        turns: list[tuple[Any, float]] = [(self.nncf.recipe, _ROOM_TO_SPARE)] if self.nncf else []
+        # Where our recipes give linear layers better kernels, it is the last resort of a transformer.
+        late = self.nncf and self.nncf.recipe.smoothing and self.own.form.as_images
+        turns: list[tuple[Any, float]] = [(self.nncf.recipe, _ROOM_TO_SPARE)] if self.nncf and not late else []
         turns += [(recipe, 1 if self.only_weights else 0.1) for recipe in self.own.recipes]
         for index, (recipe, enough) in enumerate(turns):
             workers.progress(recipe.name, index / len(turns))
             met = self.attempt(recipe, ()) <= self.aim * (enough if self.task.thorough else 1)
             if (met and self.best.share >= LEAST_SHARE) or (index + 1 < len(turns) and self.clock.spent(0.5)):
                 break
+        if self.nncf and late and self.best.error > self.aim and not self.clock.spent(0.5):
+            self.attempt(self.nncf.recipe, ())
         result, recipe = Reduced(recipe=""), self.best_own_recipe
         if self.best.error > self.aim and not self.clock.spent():
             result.most_sensitive = self.most_sensitive()
