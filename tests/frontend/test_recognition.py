@@ -23,6 +23,7 @@ from enginesmith.config.reading import read_config
 from enginesmith.config.schema import Blueprint
 from enginesmith.core.errors import EnginesmithError
 from enginesmith.frontend.description import describe
+from enginesmith.frontend.export.state import Snapshot
 from enginesmith.frontend.sources import recipes, ultralytics
 from enginesmith.frontend.sources.subject import load_source
 from enginesmith.frontend.wrap import framing, pixels
@@ -278,7 +279,8 @@ def detector(yolo):
         patch.setenv("ENGINESMITH_CACHE", str(yolo / "cache"))
         patch.setenv("YOLO_CONFIG_DIR", str(yolo))
         overrides = [*settings, "benchmark=false", "targets=[{backend: openvino}]"]
-        enginesmith.deploy(yolo / "Detect.config", yolo / "out", overrides=overrides)
+        report = enginesmith.deploy(yolo / "Detect.config", yolo / "out", overrides=overrides)
+    assert report.targets[0].passes["sparse boxes"] == 6
     return yolo / "out"
 
 
@@ -301,3 +303,13 @@ def test_a_packaged_detector_finds_the_boxes_of_ultralytics_predictor(yolo, dete
         assert '"image" data_type: TYPE_UINT8 dims: [-1, -1, -1, 3]' in config and "dims: [-1, 300, 4]" in config
         sizes = [size for port in served.outputs for size in port.partial_shape]
         assert all(size.is_static or size.max_length < 0 for size in sizes)
+
+
+def test_a_model_that_is_put_back_does_not_keep_the_hooks_of_its_first_call():
+    """transformers collects hidden states by hooks, and a segmenter's head reads them by position."""
+    sizes = {"hidden_sizes": [4, 4, 8, 8], "depths": [1] * 4, "num_attention_heads": [1] * 4}
+    model = transformers.SegformerForSemanticSegmentation(transformers.SegformerConfig(**sizes)).eval()
+    fresh, x = Snapshot(model), torch.rand(1, 3, 64, 64)
+    first = model(x).logits
+    fresh.restore()
+    assert torch.equal(model(x).logits, first)
