@@ -42,7 +42,9 @@ def _passes(setup: Setup) -> Passes:
     doubtful = ("sibling layers", "parted convolutions", "layer norms")
     if setup.precision != "fp32" or _relaxed(setup):
         return Passes(doubtful, doubtful)
-    return Passes((*doubtful, "uneven norms"), doubtful, COSTS.here() if setup.device_kind == "cpu" else None)
+    if setup.device_kind != "cpu":
+        return Passes((*doubtful, "uneven norms"), doubtful)
+    return Passes((*doubtful, "uneven norms", "sparse boxes"), doubtful, COSTS.here())
 
 
 def _challengers(setup: Setup, throughput: bool) -> list[dict[str, Any]]:

@@ -23,12 +23,14 @@ from enginesmith.compiler.speed import (
     selections,
     shapes,
     siblings,
+    sparse_boxes,
     winograd,
 )  # fmt: skip
 
 # In order: each of the first eight clears the way for those after it, and Winograd's leaves no convolution to others.
 PASSES: dict[str, Callable[..., int]] = {
     "parallel branches": branches.apply,
+    "sparse boxes": sparse_boxes.apply,
     "swapped axes": shapes.swap_directly,
     "idle masks": masks.apply,
     "idle reshapes": shapes.drop_idle_reshapes,
@@ -55,7 +57,7 @@ PASSES: dict[str, Callable[..., int]] = {
 }
 # A target gets these only if its backend asks for them.
 ON_REQUEST = {"scaled queries", "split projections", "joint projections", "late zeros", "mish"}
-ON_REQUEST |= {"layer norms", "uneven norms", "parted convolutions", "sibling layers", "outer softmax"}
+ON_REQUEST |= {"layer norms", "uneven norms", "parted convolutions", "sibling layers", "outer softmax", "sparse boxes"}
 
 
 def chosen(without: Collection[str] = (), asked: Collection[str] = ()) -> tuple[str, ...]:

@@ -29,6 +29,8 @@ def make(g: Builder, step: After, read: list[Any], spans: Any, mask: Any, recipe
 def _detections(g: Builder, step: Detections, read: list[Any], down: Span, across: Span) -> dict[str, Any]:
     original, resized, offset, canvas = (g.cast(g.vector([x, y] * 2), FLOAT) for x, y in zip(across, down))
     boxes, scores, labels = _candidates(g, step, read, canvas)
+    if step.decode != "torchvision":  # it changes no answer, and lets a speed pass leave those boxes uncomputed
+        boxes = g.Where(g.Unsqueeze(g.Greater(scores, step.min_score), axes=[2]), boxes, 0)
     index, kept = suppress(g, boxes, scores, labels, step.min_score, step.iou, step.limit)
     boxes = (g.GatherND(boxes, g.Unsqueeze(index, axes=[2]), batch_dims=1) - offset) * (original / resized)
     return {

@@ -22,7 +22,8 @@ def rows(g: Builder, x: Any, old: Any, new: Any, recipe: Preprocess, clips: bool
         return g.Gather(x, centres / (2 * new), axis=1)
     reach, unit = _REACH[recipe.interpolation], g.Max(old, new) if recipe.antialias else new
     half = (reach * unit + new - 1) / new
-    taps = g.Unsqueeze((centres + new) / (2 * new) - half, axes=[1]) + g.arange(2 * half)
+    middle = g.Min((centres + new) / (2 * new), old)  # it is no more anyway, which the check for 32 bits cannot see
+    taps = g.Unsqueeze(middle - half, axes=[1]) + g.arange(2 * half)
     distance = g.cast((2 * taps + 1) * new - g.Unsqueeze(centres, axes=[1]), FLOAT) / g.cast(2 * unit, FLOAT)
     weights, inside = _kernel(g, g.Abs(distance), recipe), g.clamp(taps, 0, old - 1)
     if recipe.antialias:  # PIL leaves out what lies beyond an edge, where OpenCV repeats the edge

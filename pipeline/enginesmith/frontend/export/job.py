@@ -89,6 +89,7 @@ def described(
         noise=references.noise,
         parts=references.parts,
         quantiser=quantiser,
+        classes=source.classes,
         stand_ins=["weights"] if source.stand_in else [],
         warnings=[*filter(None, [source.stand_in]), *source.warnings, *references.warnings, *warnings],
         weights_hash=weights_hash,

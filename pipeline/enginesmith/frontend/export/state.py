@@ -22,6 +22,9 @@ class Snapshot:
         self._containers: list[tuple[str, Any, Any]] = []
         self._arrays: list[tuple[str, Any, Any]] = []
         self._seen: set[int] = set()
+        # A model may add hooks in its first call, and note that it has. Both must go back, or it adds them again.
+        hooks = (table for module in model.modules() for table in (module._forward_hooks, module._forward_pre_hooks))
+        self._hooks = [(table, set(table)) for table in hooks if isinstance(table, dict)]
         self._room = _COPIED_BYTES if values else 0
         for name, module in model.named_modules():
             owner = name or type(module).__name__
@@ -76,6 +79,9 @@ class Snapshot:
         ]
 
     def restore(self) -> None:
+        for table, known in self._hooks:
+            for key in table.keys() - known:
+                del table[key]
         for _, live, saved in self._containers:
             if isinstance(live, dict):
                 for key in live.keys() - saved.keys():
