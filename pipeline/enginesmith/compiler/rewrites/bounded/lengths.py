@@ -26,7 +26,7 @@ def entries_of(g: Builder, node: ir.Node) -> list[Any]:
         return padded.sizes(g, first)[nodes.attribute(node, "start") : nodes.attribute(node, "end")]
     if not nodes.is_tensor(node.outputs[0], ir.DataType.INT64) or g.rank(node.outputs[0]) > 1:
         raise Decline("it gives no sizes")
-    found, settings = padded.entries(g, first), [nodes.integers(value) for value in node.inputs[1:]]
+    found, settings = padded.entries(g, first), [nodes.integers(value) or [] for value in node.inputs[1:]]
     if op in _UNCHANGED:
         return found
     if op == "Concat":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -50,7 +51,8 @@ class Padded:
         return g.Or(g.And(valid := self.valid(g), self.data), g.And(g.Not(valid), g.cast(fill, _T.BOOL)))
 
 
-def of(value: ir.Value | None) -> Padded | None:
+def of(value: ir.Value | None) -> Any:
+    """The `Padded` that a value is cut from, or None."""
     if value is None or _PADDED not in value.meta:
         return None
     return Padded(value.producer().inputs[0], *value.meta[_PADDED])
@@ -84,18 +86,19 @@ def cut(g: Builder, data: Any, axis: int, count: Count) -> Any:
     return result
 
 
-def sizes(g: Builder, value: Any) -> list[Size | Count]:
+def sizes(g: Builder, value: Any) -> list[Any]:
+    """As `g.sizes`, with a `Count` for the padded axis."""
     padded = of(value)
     return [padded.count if padded and padded.axis == at else size for at, size in enumerate(g.sizes(whole(value)))]
 
 
-def entries(g: Builder, value: Any) -> list[Size | Count]:
+def entries(g: Builder, value: Any) -> list[Any]:
     """The separate sizes in a vector or a scalar."""
     if ENTRIES in value.meta:
         return list(value.meta[ENTRIES])
-    if (shape := nodes.sizes(value)) is None or None in shape or len(shape) > 1:
+    if value.shape is None or not value.shape.is_static() or len(value.shape) > 1:
         raise Decline("the number of sizes is not known")
-    return nodes.integers(value) or g.entries(g.Reshape(value, [-1]), shape[0] if shape else 1)
+    return nodes.integers(value) or g.entries(g.Reshape(value, [-1]), math.prod(value.shape))
 
 
 def number(size: Size | Count) -> Size:

@@ -46,8 +46,8 @@ def again(g: Builder, node: ir.Node, *inputs: Any) -> list[Any]:
 
 
 def first(node: ir.Node) -> Padded:
-    require(x := padded.of(node.inputs[0]))
-    return x
+    require(padded.of(node.inputs[0]))
+    return padded.of(node.inputs[0])
 
 
 def each_row(g: Builder, node: ir.Node, axis: int | None = None) -> list[Any]:
@@ -111,7 +111,7 @@ def _expand(g: Builder, node: ir.Node) -> Any:
 def _ranked(result: Any, node: ir.Node, axis: int) -> Any:
     """Where a computed shape hides the result's sizes, those of the true tensor tell all but one."""
     if result.shape is None or not result.shape.is_static():
-        require((shape := nodes.sizes(node.outputs[0])) is not None)
+        require(shape := nodes.sizes(node.outputs[0]) or [])
         result.shape = ir.Shape([None if at == axis % len(shape) else size for at, size in enumerate(shape)])
     return result
 
@@ -155,7 +155,7 @@ def _reshape(g: Builder, node: ir.Node) -> Any:
     axis = counted[0] if counted else sizes.index(-1)
     parts = old[: x.axis], old[x.axis + 1 :], sizes[:axis], sizes[axis + 1 :]
     require(all(isinstance(size, int) and size for part in parts for size in part))
-    before, after, new_before, new_after = map(math.prod, parts)
+    before, after, new_before, new_after = (math.prod(part) for part in parts)
     if new_after < 0:  # the -1 takes what is left of a row
         require(sizes[axis].key == x.count.key)
         sizes[sizes.index(-1)], new_after = after // -new_after, after
@@ -167,12 +167,13 @@ def _reshape(g: Builder, node: ir.Node) -> Any:
 @_reads("Slice")
 def _slice(g: Builder, node: ir.Node) -> Any:
     source, x = node.inputs[0], padded.of(node.inputs[0])
-    starts, stops, axes, steps = (value and padded.entries(g, value) for value in (*node.inputs, None, None)[1:5])
-    require(all(isinstance(at, int) for at in axes or ()))
+    given = [nodes.operand(node, at) for at in range(1, 5)]
+    starts, stops, axes, steps = ([] if value is None else padded.entries(g, value) for value in given)
+    require(starts and all(isinstance(at, int) for at in axes))
     axes = [at % g.rank(padded.whole(source)) for at in axes or range(len(starts))]
-    if x and x.axis not in axes and not any(isinstance(size, Count) for size in (*starts, *stops, *(steps or ()))):
+    if x and x.axis not in axes and not any(isinstance(size, Count) for size in (*starts, *stops, *steps)):
         return each_row(g, node)
-    require(starts == [0] and steps in (None, [1]))
+    require(starts == [0] and steps in ([], [1]))
     if x:
         require(axes == [x.axis])
         count = padded.smaller(g, x.count, stops[0])
@@ -200,7 +201,7 @@ def _concat(g: Builder, node: ir.Node) -> Any:
 
 @_reads("Pad")
 def _pad(g: Builder, node: ir.Node) -> Any:
-    x, pads = first(node), nodes.integers(nodes.operand(node, 1))
+    x, pads = first(node), nodes.integers(nodes.operand(node, 1)) or []
     require(pads and nodes.operand(node, 3) is None)
     before, after = pads[x.axis], pads[x.axis + g.rank(x.data)]
     if not before and not after:
