@@ -26,9 +26,9 @@ class OpenVinoOptions(Section):
 
 
 def grids(device: str) -> Grids:
-    """On a CPU, dropping zero points pays only without VNNI, and attention's scores in INT8 only with it."""
+    """On a CPU, linear layers pay as convolutions only without VNNI, and attention's scores in INT8 only with it."""
     on_cpu, vnni = device == "cpu", host.has_int8_instructions()
-    return Grids(False, top=63, stationary=True, signed_rows=on_cpu and not vnni, integer_scores=on_cpu and vnni)
+    return Grids(False, top=63, stationary=True, as_images=on_cpu and not vnni, integer_scores=on_cpu and vnni)
 
 
 COSTS = Costs(0.0105, 0.05, 0.011, 0.15, 0.3, 0.25, 30000, 0.8)
@@ -42,7 +42,9 @@ def _passes(setup: Setup) -> Passes:
     doubtful = ("sibling layers", "parted convolutions", "layer norms")
     if setup.precision != "fp32" or _relaxed(setup):
         return Passes(doubtful, doubtful)
-    return Passes((*doubtful, "uneven norms"), doubtful, COSTS.here() if setup.device_kind == "cpu" else None)
+    if setup.device_kind != "cpu":
+        return Passes((*doubtful, "uneven norms"), doubtful)
+    return Passes((*doubtful, "uneven norms", "sparse boxes"), doubtful, COSTS.here())
 
 
 def _challengers(setup: Setup, throughput: bool) -> list[dict[str, Any]]:
