@@ -15,6 +15,7 @@ from enginesmith.frontend.export.references import References
 from enginesmith.frontend.wrap.subject import Wrapped
 from enginesmith.frontend.wrapping.pictures import picture
 from enginesmith.measure import answers
+from enginesmith.measure.comparison import noise_notes
 from enginesmith.measure.parity import largest_error
 
 _SCENES, _ENOUGH = 24, 3
@@ -59,8 +60,8 @@ class WrappedReferences(References):
             super()._note(sample, shaken)
 
     def _review(self) -> None:
-        if self.signature.steps.after != "detections" or any(one.outputs["count"].any() for one in self.samples):
-            super()._review()
+        """The export has seen whether the model itself responds to its inputs."""
+        self.warnings += noise_notes(self.noise)
 
 
 def _pictures(spec: TensorSpec, point: Point, seeds: Iterable[int]) -> np.ndarray:
