@@ -48,6 +48,10 @@ def target_notes(target: TargetReport) -> list[str]:
     if reduction and (share := reduction.share or reduction.int8_share):
         what = "weights" if PRECISIONS.get(target.precision, INT8).fitted else "multiply-adds"
         notes.append(f"{share:.0%} of {what} in {target.precision.upper()} ({reduction.recipe})")
+    if (timing := ranking.first_timing(target)) and timing.first_token_ms:
+        notes.append(
+            f"the first token takes {timing.first_token_ms.p50:.4g} ms; latency and rate are of further tokens"
+        )
     if layers := target.passes.get("winograd"):
         notes.append(f"Winograd convolution in {layers} layers; the speed passes add {size(target.added_bytes)}")
     trials = target.tuning.trials if target.tuning else []
