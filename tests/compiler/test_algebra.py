@@ -57,6 +57,8 @@ ACTS = [
      "y = Sub(r, s)", "Conv Relu Split Sub"),
     ("parted convolutions", IMAGE, "p = Conv(x, w_32_4_1_1, a_32) q, r = Split<axis=1, num_outputs=2>(p) y = Sub(q, r)",
      "Conv Conv Sub"),
+    ("lone norms", TOKENS, "t = Cos(x) s = Add(x, t) y = LayerNormalization(s, a_4, b_4)",
+     "Cos Add Unsqueeze LayerNormalization Squeeze"),
     ("outer softmax", "4,16,16", "y = Softmax<axis=1>(x)", "ReduceMax Sub Exp ReduceSum Div"),
 ]  # fmt: skip
 LEAVES = {
@@ -176,7 +178,7 @@ def test_the_report_says_what_winograd_adds_and_explain_follows_it(deployed, pro
     assert explained.returncode == 0 and "net.py:0" in explained.stdout
 
 
-FAULTS = {name: (shape, body) for name, shape, body, _ in ACTS[::-1] if name != "outer softmax"}
+FAULTS = {name: (shape, body) for name, shape, body, _ in ACTS[::-1] if name not in ("outer softmax", "lone norms")}
 
 
 @pytest.mark.parametrize("name", [*FAULTS, "winograd"])

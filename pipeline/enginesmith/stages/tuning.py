@@ -24,7 +24,7 @@ OPTIONAL_PASSES: tuple[str, ...] = (
     "winograd",
     "small kernels",
 )
-OPTIONAL_PASSES += ("sibling layers", "parted convolutions", "outer softmax")
+OPTIONAL_PASSES += ("outer softmax", "lone norms")
 
 
 @dataclass(frozen=True)

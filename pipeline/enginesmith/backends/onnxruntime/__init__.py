@@ -32,7 +32,7 @@ def _passes(setup: Setup) -> Passes:
     doubtful = ("sibling layers", "parted convolutions", "layer norms")
     if setup.precision != "fp32" or setup.device_kind != "cpu":
         return Passes(doubtful, doubtful)
-    return Passes((*doubtful, "uneven norms", "outer softmax"), doubtful, COSTS.here())
+    return Passes((*doubtful, "uneven norms", "outer softmax", "lone norms"), doubtful, COSTS.here())
 
 
 def _challengers(setup: Setup, throughput: bool) -> list[dict[str, Any]]:

@@ -51,6 +51,7 @@ PASSES: dict[str, Callable[..., int]] = {
     "joint projections": attention.join_projections,
     "late zeros": attention.zero_rows_late,
     "mish": activations.mish_by_sigmoid,
+    "lone norms": norms.keep_from_sums,
     "outer softmax": activations.spell_out_softmax,
     "winograd": winograd.apply,
     "small kernels": resampling.shrink_kernels,
@@ -58,6 +59,7 @@ PASSES: dict[str, Callable[..., int]] = {
 # A target gets these only if its backend asks for them.
 ON_REQUEST = {"scaled queries", "split projections", "joint projections", "late zeros", "mish"}
 ON_REQUEST |= {"layer norms", "uneven norms", "parted convolutions", "sibling layers", "outer softmax", "sparse boxes"}
+ON_REQUEST |= {"lone norms"}
 
 
 def chosen(without: Collection[str] = (), asked: Collection[str] = ()) -> tuple[str, ...]:

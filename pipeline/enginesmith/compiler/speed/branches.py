@@ -113,7 +113,8 @@ def _merge(model: ir.Model, total: ir.Node) -> int:
         if sum(bool(branch.steps) for branch in taken.values()) > 1:
             weights, parts = np.zeros(host.weights.shape, np.float32), [branch.layer for branch in taken.values()]
             for part in parts:
-                weights[(..., *(_taps(part, host) or ()))] += part.weights
+                place = (..., *(_taps(part, host) or ()))
+                weights[place] += part.weights
             bias, has_bias = sum(part.bias for part in parts), any(part.has_bias for part in parts)
             g, rest = Builder(model, host.node), (term for index, term in enumerate(terms) if index not in taken)
             merged = host.changed(weights=weights, bias=bias, has_bias=has_bias).make(g, host.source)

@@ -1,4 +1,4 @@
-"""A norm's scale and shift move into the weights of the layers that read it."""
+"""A norm's scale and shift move into the weights of the layers that read it, and a norm stays out of a slow kernel."""
 
 from __future__ import annotations
 
@@ -43,6 +43,21 @@ def fold_layer_norms(model: ir.Model) -> int:
             plain = g.LayerNormalization(node.inputs[0], np.ones_like(scale), **nodes.attributes(node))
             model.graph.insert_before(node, g.nodes)
             _fold(model, node, readers, plain, scale, shift)
+            count += 1
+    return count
+
+
+def keep_from_sums(model: ir.Model) -> int:
+    """ONNX Runtime fuses a sum with the layer norm that alone reads it, and on a CPU that kernel is 4 times slower.
+
+    It does so only for three axes, so the norm gets a fourth.
+    """
+    count = 0
+    for node in [node for node in model.graph if node.op_type == "LayerNormalization" and len(node.outputs) == 1]:
+        (x, *affine), settings = node.inputs, nodes.attributes(node)
+        if nodes.made_by(x, "Add") and nodes.only_consumer(x) and len(nodes.sizes(x) or ()) == 3:
+            g, settings["axis"] = Builder(model, node), settings.get("axis", -1) % 3 - 3
+            g.replace(node, g.Squeeze(g.LayerNormalization(g.Unsqueeze(x, axes=[0]), *affine, **settings), axes=[0]))
             count += 1
     return count
 
