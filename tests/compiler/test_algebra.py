@@ -14,7 +14,7 @@ from enginesmith.backends import onnxruntime, openvino
 from enginesmith.backends.passes import Costs
 from enginesmith.compiler import speed
 from enginesmith.compiler.graphs import files, nodes, tidying
-from enginesmith.compiler.precision import layers
+from enginesmith.compiler.precision import layers, pointwise
 from enginesmith.compiler.speed import winograd
 from enginesmith.config.targets import Target
 from enginesmith.core import host
@@ -218,3 +218,14 @@ def test_int8_goes_without_merged_branches_if_only_they_fail(deployed, monkeypat
     (plain,), log = deployed(IMAGE, BRANCHES, wanted, stand_ins=True)
     assert (merged.passes, plain.passes, plain.status) == ({"parallel branches": 1}, {}, "built")
     assert "without parallel branches: too far off" in log and plain.artifact.startswith(f"{plain.name}/")
+
+
+@pytest.mark.parametrize("fault", [False, True], ids=["sound", "wrong"])
+def test_a_transformer_gets_int8_convolutions_only_if_they_are_right(deployed, monkeypatch, fault):
+    form, sound = backends.OPENVINO.forms["cpu", "int8"], pointwise._convolved
+    images = dataclasses.replace(form.grids, as_images=True, integer_scores=False)
+    monkeypatch.setitem(backends.OPENVINO.forms, ("cpu", "int8"), dataclasses.replace(form, grids=images))
+    monkeypatch.setattr(pointwise, "_convolved", lambda g, *given: g.Mul(sound(g, *given), 2 if fault else 1))
+    body = "n = LayerNormalization(x, v_16) p = MatMul(n, w_16_32) q = Gelu(p) y = MatMul(q, u_32_16)"
+    (target,), _ = deployed("5,16", body, {"backend": "openvino", "precision": "int8"}, stand_ins=True)
+    assert target.reduction.recipe.startswith("NNCF") == fault and target.reduction.int8_share == 1

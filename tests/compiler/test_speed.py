@@ -56,7 +56,7 @@ def test_a_transformer_gets_the_passes_of_each_backend(project):
     project.model(TRANSFORMER)
     project.assert_faithful(report := project.deploy(CPU_AND_RTX, **TOKENS))
     shared = {"swapped axes", "idle masks", "unit axes", "scales", "token rows"}
-    own = [{"selections"}, {"selections"}, {"split projections", "joint projections"}]
+    own = [{"selections", "lone norms"}, {"selections"}, {"split projections", "joint projections"}]
     for target, more in zip(report.targets, own, strict=True):
         assert shared <= target.passes.keys() and target.passes.keys() & {"selections", *speed.ON_REQUEST} == more
     graph = ir.load(project.out / report.targets[0].graph).graph
