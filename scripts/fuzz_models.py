@@ -574,7 +574,8 @@ def resampled(d: Draft) -> str:
 def normed(d: Draft) -> str:
     if d.random() < 0.3:
         norm = d.member(f"trained(nn.LayerNorm({(width := d.width())}, 0.01, bias={d.flag()}))")
-        return f"t = {norm}({d.pick('x', '(x + x.cos())', 'x.flatten(1, -2) + x.flatten(1, -2).cos()')}); x = {d.linear(width, 4)}(t) * {d.pick(1, f'{d.linear(width, 4)}(t).tanh()')}"
+        given = d.pick("x", "x.flatten(1, -2) + x.flatten(1, -2).cos()")
+        return f"t = {norm}({given}); x = {d.linear(width, 4)}(t) * {d.pick(1, f'{d.linear(width, 4)}(t).tanh()')}"
     d.image(width := d.pick(4, 6))
     norm = d.pick(*[d.batch_norm(width)] * 2, d.member(f"trained(nn.GroupNorm(2, {width}, 0.01))"))
     return d.pick(

@@ -225,7 +225,8 @@ def test_a_transformer_gets_int8_convolutions_only_if_they_are_right(deployed, m
     form, sound = backends.OPENVINO.forms["cpu", "int8"], pointwise._convolved
     images = dataclasses.replace(form.grids, as_images=True, integer_scores=False)
     monkeypatch.setitem(backends.OPENVINO.forms, ("cpu", "int8"), dataclasses.replace(form, grids=images))
-    monkeypatch.setattr(pointwise, "_convolved", lambda g, *given: g.Mul(sound(g, *given), 2 if fault else 1))
+    if fault:
+        monkeypatch.setattr(pointwise, "_convolved", lambda g, node, image: sound(g, node, g.Neg(image)))
     body = "n = LayerNormalization(x, v_16) p = MatMul(n, w_16_32) q = Gelu(p) y = MatMul(q, u_32_16)"
     (target,), _ = deployed("5,16", body, {"backend": "openvino", "precision": "int8"}, stand_ins=True)
     assert target.reduction.recipe.startswith("NNCF") == fault and target.reduction.int8_share == 1

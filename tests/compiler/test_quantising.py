@@ -94,7 +94,7 @@ def test_a_pair_before_a_pool_changes_no_value_and_only_lone_skips_lose_their_ze
 def test_without_vnni_openvino_runs_linear_layers_as_convolutions_with_the_same_result(monkeypatch, tmp_path, rows):
     model = ir.from_onnx_text(f"""<ir_version: 10, opset_import: ["" : 20]>
         g (float[{rows},2] x) => (float[{rows},2] y)
-        <float[2,3] a = {{1, 2, 3, -1, 0.5, 1}}, float[3] bias = {{1, -1, 2}}, float[3,2] b = {{-1, 0.5, 2, 1, 0, 1}}> {{
+        <float[2,3] a = {{1, 2, 3, -1, 0.5, 1}}, float[3] bias = {{1, -1, 2}}, float[3,2] b = {{-1, 3, 2, 1, 0, 1}}> {{
         [first] p = MatMul(x, a) q = Add(p, bias) r = Gelu(q) [second] s = MatMul(r, b) y = Add(s, x) }}""")
     tidying.infer_types(model)
     x = {"x": np.random.default_rng(0).uniform(-2, 3, (3, 5, 4, 2)[-2 - rows.count(",") :]).astype(np.float32)}
