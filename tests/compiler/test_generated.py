@@ -98,3 +98,17 @@ def test_what_openvino_gets_wrong_at_some_sizes_or_values_is_rewritten(project):
         "select_by_products",
         "uint8_as_int32",
     }
+
+
+def test_a_size_from_a_ratio_is_refused_even_where_noise_shows_no_result(project):
+    project.model("""
+        class Model(nn.Module):
+            def forward(self, x):
+                x = F.interpolate(x, int(x.shape[2] * (64 / x.shape[1])), mode="linear")
+                return x[x > 5]
+    """)
+    side = {"min": 40, "opt": 50, "max": 200}
+    report = project.deploy(
+        inputs={"x": {"shape": [1, "rows", "width"]}}, dims={"rows": side, "width": side | {"opt": 55}}
+    )
+    assert report.status == "failed" and "cannot be dynamic" in report.reason

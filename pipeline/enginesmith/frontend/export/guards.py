@@ -34,6 +34,8 @@ class Suspect:
     sizes: tuple[str, ...]
     condition: str
     line: str | None
+    differs: bool = False
+    """A size inside the graph is known to differ there."""
 
 
 class Frozen(EnginesmithError):

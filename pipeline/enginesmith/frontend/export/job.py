@@ -192,7 +192,9 @@ def _try_route(
         tried.append(point := queue.pop(0))
         doubts, data_sized, quantiser = captured(route, point)
         references.add(suspect.point for suspect in doubts.suspects)
-        if not (misses := compared(graph, data_sized, references, max_error)):
+        references.disputed += [suspect.point for suspect in doubts.suspects if suspect.differs]
+        unproven = references.unproven([suspect.point for suspect in doubts.suspects])
+        if not (misses := compared(graph, data_sized, references, max_error) + unproven):
             return doubts, quantiser
         wrong = [miss.point for miss in misses]
         broken = [suspect for suspect in doubts.suspects if suspect.point in wrong]

@@ -28,7 +28,7 @@ from enginesmith.core.samples import (
 )
 from enginesmith.core.targets import Dim
 from enginesmith.measure import parts
-from enginesmith.measure.comparison import NOISE_MARGIN, Comparison, Limits, Run, noise_notes, steadiness
+from enginesmith.measure.comparison import NOISE_MARGIN, Comparison, Limits, Miss, Run, noise_notes, steadiness
 from enginesmith.measure.parity import has_non_finite, largest_error, untied
 
 _DRAWS = 4
@@ -48,6 +48,8 @@ class References:
         self.noise: dict[str, float] = {}
         self.parts: dict[str, list[Part]] = {}
         self.warnings: list[str] = []
+        self.disputed: list[Point] = []
+        """Where a graph has had another size inside it than the model."""
         self._run, self._shaken = run, shaken
         self._rng = np.random.default_rng(1)
         self._points: list[Point] = []
@@ -86,6 +88,15 @@ class References:
                 if steadiness(self._worst(*draws[-1])) >= NOISE_MARGIN:
                     break
             self._keep(*min(draws, key=lambda draw: self._worst(*draw)))
+
+    def unproven(self, doubted: list[Point]) -> list[Miss]:
+        """A detector that finds nothing in noise would agree with any graph."""
+        points = doubted + self.disputed
+        empty = (one for one in self.samples if not any(x.size for x in one.outputs.values())) if points else ()
+        blind = (
+            point for one in empty if one.kind == "random" and (point := point_of(self.signature, one.inputs)) in points
+        )
+        return [Miss(point, f"the model returns nothing to compare at {describe(point)}") for point in blind]
 
     def _add_edges(self) -> None:
         """Edge values, less those where the model itself fails or is at the mercy of rounding."""
