@@ -78,6 +78,13 @@ def measured(backend: Any, costs: Costs, shape: tuple[int, int, int, int]) -> tu
     return amounts, np.quantile(times, 0.25, (0, 2))
 
 
+def fit(relative: np.ndarray) -> np.ndarray:
+    """The costs that bring each row's sum nearest to 1. A timing that was disturbed counts for little."""
+    scaled, start = relative / relative.max(0), np.full(relative.shape[1], 0.3)
+    found = optimize.least_squares(lambda x: np.log(scaled @ x), start, bounds=(0, np.inf), loss="cauchy", f_scale=0.1)
+    return np.asarray(found.x / relative.max(0))
+
+
 def main() -> None:
     print(host.cpu())
     for backend, costs in (
@@ -87,7 +94,7 @@ def main() -> None:
         amounts, times = zip(*(measured(backend, costs, shape) for shape in STACKS))
         table = np.array([[one[name] for name in (*FITTED, "ends", "call")] for pair in amounts for one in pair], float)
         relative = table / np.ravel(times)[:, None]
-        fitted = optimize.nnls(relative / relative.max(0), np.ones(len(table)))[0] / relative.max(0)
+        fitted = fit(relative)
         for shape, took, expected in zip(STACKS, times, (table @ fitted).reshape(-1, 2)):
             print(f"{shape}: {took[0] / 1e6:.2f} ms, {took[0] / took[1]:.2f}x; fitted {expected[0] / expected[1]:.2f}x")
         print(f"{backend.name}: Costs({', '.join(f'{cost:.3g}' for cost in fitted[: len(FITTED)])})")

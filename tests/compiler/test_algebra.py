@@ -130,7 +130,7 @@ def test_winograd_changes_the_layout_once_each_way(shape, body, costs):
 
 @pytest.mark.parametrize("costs", [openvino.COSTS, onnxruntime.COSTS], ids=["openvino", "onnxruntime"])
 def test_winograd_is_chosen_layer_by_layer(costs):
-    thin, wide, tiny = (3, 128, 56, 3), (128, 128, 28, 2), (256, 256, 5, 1)
+    thin, wide, tiny = (3, 256, 56, 3), (256, 256, 28, 2), (256, 256, 5, 1)
     assert [winograd.apply(stack(*shape), costs) for shape in (thin, wide, tiny)] == [2, 2, 0]
     assert not winograd.apply(stack(*wide), dataclasses.replace(costs, crossing=100))
 

@@ -24,7 +24,7 @@ OPTIONAL_PASSES: tuple[str, ...] = (
     "winograd",
     "small kernels",
 )
-OPTIONAL_PASSES += ("outer softmax", "lone norms")
+OPTIONAL_PASSES += ("parted convolutions", "outer softmax", "lone norms")
 
 
 @dataclass(frozen=True)

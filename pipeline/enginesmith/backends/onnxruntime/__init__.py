@@ -25,14 +25,14 @@ class OnnxRuntimeOptions(Section):
     """On CUDA, let FP32 products round their inputs to 10 bits."""
 
 
-COSTS = Costs(0.0105, 0.05, 0.011, 0.15, 0.3, 0.25, 30000, 0.6, by_channels_last=True, few_tiles=20)
+COSTS = Costs(0.0103, 0.045, 0.0093, 0.0978, 0.62, 0.451, 79_400, 0.537, by_channels_last=True, few_tiles=20)
 
 
 def _passes(setup: Setup) -> Passes:
-    doubtful = ("sibling layers", "parted convolutions", "layer norms")
+    doubtful = ("parted convolutions", "sibling layers", "layer norms")  # the first pays in FP32 on a CPU
     if setup.precision != "fp32" or setup.device_kind != "cpu":
         return Passes(doubtful, doubtful)
-    return Passes((*doubtful, "uneven norms", "outer softmax", "lone norms"), doubtful, COSTS.here())
+    return Passes((*doubtful, "uneven norms", "outer softmax", "lone norms"), doubtful[1:], COSTS.here())
 
 
 def _challengers(setup: Setup, throughput: bool) -> list[dict[str, Any]]:

@@ -14,7 +14,7 @@ from enginesmith.compiler.graphs.builder import Builder
 from enginesmith.compiler.speed import linear, resampling, tiles
 from enginesmith.compiler.speed.linear import Layer
 
-MARGIN = 0.9  # the estimate must be under this share of the direct convolution's time
+MARGIN = 0.95  # the estimate must be under this share of the direct convolution's time
 _LARGEST = 1 << 25  # elements of one layer's tiles, for one sample
 _KEEPING_ZERO = {"Relu", "LeakyRelu", "PRelu", "Elu", "Gelu", "Tanh", "HardSwish", "Mish"}
 _BY_ELEMENT = _KEEPING_ZERO | {"Sigmoid", "HardSigmoid", "Clip", "Add", "Sub", "Mul", "BatchNormalization"}
