@@ -66,8 +66,9 @@ def large_product() -> Call:
 
 def multiply_adds(one: Contenders) -> int:
     """Of the model as it is written, for one sample."""
+    subject = one.subject  # building it may run it
     with attention.sdpa_kernel(attention.SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-        one.subject(*one.subject.tensors(one.example(1)))
+        subject(*subject.tensors(one.example(1)))
     return int(counter.get_total_flops()) // 2
 
 
