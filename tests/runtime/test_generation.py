@@ -1,5 +1,6 @@
 """`model.task: generate`, on tiny models with random weights, beside transformers' own `generate`."""
 
+import json
 import subprocess
 import sys
 
@@ -7,11 +8,13 @@ import enginesmith
 import numpy as np
 import onnx
 import pytest
+import tokenizers
 import torch
 import transformers
 from enginesmith import ConfigError, EnginesmithError
 from enginesmith.backends import halving
 from enginesmith.backends.onnxruntime import driver as onnxruntime
+from enginesmith.cli import predict
 from enginesmith.config.schema import Config
 from enginesmith.core import decoding
 from enginesmith.core.precisions import FP32
@@ -34,13 +37,14 @@ TEXTS = {
     "attention_mask": np.array([[0, 0, 1, 1, 1], [1] * 5]),
 }
 SOUNDS = {"input_features": np.random.default_rng(0).uniform(-1, 1, (3, 8, 20)).astype(np.float32)}
+EXACT = "onnxruntime-fp32"
 on_both = pytest.mark.parametrize("target", ["onnxruntime-fp32", "openvino-fp32"])
 
 
 def llama():
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
     settings = IDS | sizes | {"vocab_size": 5000, "num_hidden_layers": 1, "tie_word_embeddings": True}
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**settings, initializer_range=0.3))
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**settings, initializer_range=0.15))
 
 
 def bart():
@@ -75,8 +79,7 @@ def saved(build, folder):
     return model, {"model": {"source": f"hf:{folder}", "task": "generate"}, "generate": {"max_length": 20}}
 
 
-def deployed(build, backends, factory, pool, **keys):
-    project = Project(factory.mktemp(build.__name__), pool)
+def deployed(project, build, backends, **keys):
     project.reference, settings = saved(build, project.folder / "model")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ENGINESMITH_CACHE", str(project.folder / "cache"))
@@ -88,12 +91,30 @@ def deployed(build, backends, factory, pool, **keys):
 @pytest.fixture(scope="module")
 def talker(tmp_path_factory, pool):
     quick = {"seconds": 0.01, "warmup_seconds": 0, "batches": 1, "pytorch": False}
-    return deployed(llama, CPU_AND_RTX[:2], tmp_path_factory, pool, benchmark=quick)
+    project = Project(tmp_path_factory.mktemp("llama"), pool)
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(5000)}, unk_token="w3"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w1").save_pretrained(
+        project.folder / "model"
+    )
+    lines = [" ".join(f"w{n}" for n in row) for row in np.random.default_rng(0).integers(4, 5000, (24, 9))]
+    project.write("calibration.txt", "\n".join(lines[:20]))
+    project.write("evaluation.txt", "\n".join(lines[20:]))
+    project.write("metric.py", "def large(outputs, labels):\n    return outputs['tokens'].mean(1) / 5000")
+    return deployed(
+        project,
+        llama,
+        (),
+        targets=[*({"backend": one} for one in CPU_AND_RTX[:2]), {"backend": "onnxruntime", "precision": "int8"}],
+        data={role: {"texts": f"{role}.txt"} for role in ("calibration", "evaluation")},
+        accuracy={"metric": "metric.py:large", "max_drop": 0.2},
+        benchmark=quick,
+    )
 
 
 @pytest.fixture(scope="module")
 def listener(tmp_path_factory, pool):
-    return deployed(whisper, CPU_AND_RTX, tmp_path_factory, pool)
+    return deployed(Project(tmp_path_factory.mktemp("whisper"), pool), whisper, CPU_AND_RTX)
 
 
 def theirs(model, inputs, **settings):
@@ -116,7 +137,7 @@ def test_a_padded_batch_gives_transformers_tokens_on_either_side(talker, target)
 def test_each_rule_acts_as_in_transformers(talker):
     plain = theirs(talker.reference, TEXTS, max_new_tokens=12).tolist()
     (first, second, third, *_), other = plain
-    with enginesmith.load(talker.out) as engine:
+    with enginesmith.load(talker.out, EXACT) as engine:
         for rule in (
             {"eos_token_id": third},
             {"eos_token_id": [second, other[4]]},
@@ -134,7 +155,7 @@ def test_each_rule_acts_as_in_transformers(talker):
 
 
 def test_sampling_is_seeded_and_draws_from_transformers_distribution(talker):
-    with enginesmith.load(talker.out) as engine:
+    with enginesmith.load(talker.out, EXACT) as engine:
         one, again, other = (engine.generate(TEXTS, do_sample=True, seed=seed).tolist() for seed in (1, 1, 2))
     assert one == again != other
     scores = wanted = torch.linspace(0, 3, 12)[None]
@@ -150,7 +171,7 @@ def test_sampling_is_seeded_and_draws_from_transformers_distribution(talker):
 
 
 def test_bad_calls_are_refused_by_name_and_the_engine_goes_on(talker):
-    with enginesmith.load(talker.out) as engine:
+    with enginesmith.load(talker.out, EXACT) as engine:
         before = engine.generate(TEXTS)
         for inputs, settings, message in (
             (
@@ -174,7 +195,7 @@ def test_bad_calls_are_refused_by_name_and_the_engine_goes_on(talker):
 
 def test_the_folder_has_each_weight_once_and_times_for_tokens(talker):
     report, weights = talker.result.report, 4 * talker.reference.num_parameters()
-    assert report.format == 2 and all(weights < target.size_bytes < 1.3 * weights for target in report.targets)
+    assert report.format == 2 and all(weights < target.size_bytes < 1.3 * weights for target in report.targets[:2])
     timing = report.targets[0].benchmarks[0]
     assert timing.first_token_ms.p50 > 0 and timing.throughput_per_s == pytest.approx(1e3 / timing.latency_ms.mean)
     with pytest.raises(EnginesmithError, match="generate"):
@@ -244,6 +265,27 @@ def test_a_planted_fault_fails_the_proof(talker, fault):
     assert verify(sound, bundle, FP32).failure is None
     failure = verify(lambda inputs: (got := sound(inputs)) | fault(inputs, got), bundle, FP32).failure
     assert "output 'logits' is off by" in failure
+
+
+def test_the_metric_scores_the_tokens_that_the_engine_makes_by_itself(talker):
+    exact, _, reduced = talker.result.report.targets
+    assert (exact.accuracy.samples, exact.accuracy.drop) == (4, 0) and exact.accuracy.reference > 0.3
+    assert reduced.status == "verified" and reduced.reduction.share > 0.5 and 1e-3 < reduced.parity.error < 0.15
+    bundle, sound = stored_bundle(talker.out), onnxruntime.open_graph(talker.out / "bundle/model.onnx")
+    bundle.accuracy.max_error = 1e9
+
+    def timid(inputs):
+        outputs = sound(inputs)
+        return outputs | {"logits": outputs["logits"] - 99 * (np.arange(5000) > 99)}
+
+    assert "large falls from" in verify(timid, bundle, FP32).failure
+
+
+def test_predict_continues_a_text(talker, capsys):
+    predict.run(talker.out, ["w5 w6 w7"], None, True, EXACT, False)
+    (wanted,) = theirs(talker.reference, {"input_ids": np.array([[5, 6, 7]])}, max_new_tokens=17).tolist()
+    (answer,) = json.loads(capsys.readouterr().out)
+    assert answer == {"text": "w5 w6 w7", "generated": " ".join(f"w{n}" for n in wanted), "tokens": wanted}
 
 
 def subject_of(build, folder):

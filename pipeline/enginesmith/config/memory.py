@@ -19,8 +19,8 @@ State = Section if TYPE_CHECKING else create_model("State", __base__=Section, **
 
 
 class Generate(Decoding):
-    max_length: Annotated[int, Field(ge=4, le=1 << 15)] | None = None
-    """The longest sequence, prompt included (default: 256, or what the model allows if that is less)."""
+    max_length: Annotated[int, Field(ge=4, le=8192)] | None = None
+    """The longest sequence, prompt included, up to 8192 (default: 256, or what the model allows if that is less)."""
 
 
 def check(config: Config) -> None:

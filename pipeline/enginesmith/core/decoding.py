@@ -21,7 +21,9 @@ NEW_TOKENS, _TOP_K = 32, 50
 def unfollowed(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that would change transformers' tokens, and that this loop does not have."""
     known = {*Decoding.model_fields, *SPEECH, *(() if settings.get("do_sample") else _WHEN_SAMPLING)}
-    found = {key: value for key, value in settings.items() if key not in known and value is not None}
+    found = {
+        key: value for key, value in settings.items() if key not in known and value is not None and value is not False
+    }
     return found | ({"num_beams": settings["num_beams"]} if settings.get("num_beams") not in (None, 1) else {})
 
 
@@ -69,6 +71,8 @@ def generate(
     on_token: Callable[[np.ndarray], object] | None = None,
 ) -> np.ndarray:
     """The new tokens. `inputs` are the encoder's with any `decoder_input_ids`, or a prompt with its mask."""
+    if seed is not None and not (isinstance(seed, int | np.integer) and seed >= 0):
+        raise ConfigError(f"seed={seed!r}: give a whole number of 0 or more")
     pending = {name: inputs[name] for name in model.source}
     if model.source:
         tokens, opening = _opening(model, rules, inputs)

@@ -86,11 +86,8 @@ class PromptWriter(Writer):
                 return _calibration(subject, self.model, prompt)
         rules = decoding.rules_of(model, decoding.greedy(model))
         start = decoding.prompt_length(model, rules, prompt)
-        count = min(
-            rules.max_new_tokens or decoding.NEW_TOKENS if role == "evaluation" else _CONTINUED,
-            model.max_length - start,
-        )
-        tokens = subject.source.entry.continued(prompt, max_new_tokens=count)
+        count = (rules.max_new_tokens or decoding.NEW_TOKENS) if role == "evaluation" else _CONTINUED
+        tokens = subject.source.entry.continued(prompt, max_new_tokens=min(count, model.max_length - start))
         text = prompts.whole_text(model, prompt, tokens[:, :-1])
         if role == "calibration":
             return _calibration(subject, self.model, text)
@@ -103,11 +100,8 @@ class PromptWriter(Writer):
 
 def resize(subject: Any, signature: Signature, points: list[Point], data: Path, folder: Path) -> None:
     """Texts up to `max_length`, made by joining the data's: `resized` judges, and `stretched` joins the calibration."""
-    model, resized, stretched = (
-        prompts.model_of(signature),
-        SampleSet(folder / "resized"),
-        SampleSet(folder / "stretched"),
-    )
+    model = prompts.model_of(signature)
+    resized, stretched = SampleSet(folder / "resized"), SampleSet(folder / "stretched")
     encoder = Signature(inputs=[spec for spec in signature.inputs if spec.name in model.source], dims=signature.dims)
 
     def text_from(role: str, point: Point, ends: list[int]) -> Arrays:

@@ -119,18 +119,14 @@ class PromptReferences(References):
         start = min(4, model.max_length // 2)
         text = self._text(corner(dims, "opt") | {"batch": dims["batch"].min}, [start])
         prompt = {name: text[name] for name in model.source} or text
-        rules = decoding.rules_of(
-            model,
-            decoding.greedy(model) | {"max_new_tokens": min(_CHECKED_TOKENS, max(model.max_length - 2 * start, 1))},
-        )
+        count = min(_CHECKED_TOKENS, max(model.max_length - 2 * start, 1))
+        rules = decoding.rules_of(model, decoding.greedy(model) | {"max_new_tokens": count})
         try:
-            theirs = self._subject.source.entry.continued(prompt, max_new_tokens=rules.max_new_tokens)
+            theirs = self._subject.source.entry.continued(prompt, max_new_tokens=count)
         except Exception as error:
             raise EnginesmithError(f"the model's own generate fails: {usercode.blamed(error)}") from error
-        logits, seen = (
-            reference(self._subject, whole_text(model, prompt, theirs), range(1, theirs.shape[1] + 1)),
-            list[np.ndarray](),
-        )
+        logits = reference(self._subject, whole_text(model, prompt, theirs), range(1, theirs.shape[1] + 1))
+        seen: list[np.ndarray] = []
 
         def replay(call: Arrays) -> np.ndarray:
             seen.append(call[model.tokens])
