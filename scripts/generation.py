@@ -123,7 +123,7 @@ def contestant(who: str, folder: Path) -> None:
 def speed(folder: Path, optimum: str | None) -> None:
     report = json.loads((folder / "report.json").read_text())
     engines = [target["name"] for target in report["targets"] if target["status"] == "verified"]
-    field = {}
+    field: dict[str, Any] = {}
     for who in [*engines, "transformers", *["optimum-intel"] * bool(optimum)]:
         env = os.environ | ({"PYTHONPATH": str(optimum)} if who == "optimum-intel" else {})
         command = [sys.executable, __file__, "contestant", str(folder), "--who", who]
@@ -137,7 +137,7 @@ def speed(folder: Path, optimum: str | None) -> None:
 
     for who in field:
         turn(who, NEW_TOKENS)
-    rates, rng = {who: [] for who in field}, np.random.default_rng(0)
+    rates, rng = {who: list[float]() for who in field}, np.random.default_rng(0)
     for who in (who for _ in range(ROUNDS) for who in rng.permutation(list(field))):
         rates[who].append(NEW_TOKENS * 1e3 / turn(who, NEW_TOKENS).sum())
     for who, own in rates.items():

@@ -15,7 +15,10 @@ if TYPE_CHECKING:
 
 OWN_SIZES = ("length", "past")  # of a generating model: a call's new tokens, and those in the cache
 _FROM: dict[str, Any] = {"from": (Text, Field(description="The output whose last value this input takes."))}
-State = Section if TYPE_CHECKING else create_model("State", __base__=Section, **_FROM)  # `from` is Python's word
+if TYPE_CHECKING:
+    State = Section
+else:
+    State = create_model("State", __base__=Section, **_FROM)  # `from` is Python's word
 
 
 class Generate(Decoding):

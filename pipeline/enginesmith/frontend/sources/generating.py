@@ -28,9 +28,9 @@ from enginesmith.frontend.sources.base import Source
 _LONGEST = 256  # the default max_length
 _PAST_MASK = "past_mask"
 # Keys of a generation config that change no token of greedy search or of sampling, by how they start.
-_IDLE = ("_", "transformers_version", "bos_token_id", "max_length", "early_stopping", "length_penalty", "use_cache")
+_IDLE: tuple[str, ...] = ("_", "transformers_version", "bos_token_id", "max_length", "early_stopping", "length_penalty")
 _IDLE += ("cache_", "max_cache_len", "output_", "return_dict", "renormalize", "compile_", "disable_compile", "prefill_")
-_IDLE += ("assistant_", "num_assistant", "target_lookbehind", "do_sample")
+_IDLE += ("assistant_", "num_assistant", "target_lookbehind", "use_cache", "do_sample")
 _IDLE += ("alignment_heads", "is_multilingual", "max_initial_timestamp_index", "prev_sot_token_id")
 _NEUTRAL = (
     "typical_p",
@@ -122,7 +122,8 @@ class Generating(Source):
 
 
 def stepped(loaded: Source, config: Blueprint) -> Generating:
-    source, model, name = Generating(**vars(loaded) | {"call_args": {}}), loaded.module, config.model.source
+    source, model, name = Generating(**vars(loaded)), loaded.module, config.model.source
+    source.call_args = {}
     if not model.can_generate() or model.get_output_embeddings() is None:
         raise ConfigError(f"model.task: {name} is a {type(model).__name__}, which generates no tokens")
     limit = config.generate.max_length if config.generate else None

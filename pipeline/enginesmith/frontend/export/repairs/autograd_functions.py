@@ -19,7 +19,7 @@ class _Context(torch.autograd.function.FunctionCtx):
 
 def repair(session: Session) -> None:
     def is_apply(callee: Any) -> bool:
-        owner = callee.__self__ if inspect.ismethod(callee) or inspect.isbuiltin(callee) else None
+        owner: Any = callee.__self__ if inspect.ismethod(callee) or inspect.isbuiltin(callee) else None
         is_class = issubclass(type(owner), type)  # isinstance would call the owner's own __getattribute__, and so this
         return is_class and issubclass(owner, torch.autograd.Function) and callee.__name__ == "apply"
 
