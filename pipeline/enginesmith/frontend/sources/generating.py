@@ -32,13 +32,7 @@ _IDLE: tuple[str, ...] = ("_", "transformers_version", "bos_token_id", "max_leng
 _IDLE += ("cache_", "max_cache_len", "output_", "return_dict", "renormalize", "compile_", "disable_compile", "prefill_")
 _IDLE += ("assistant_", "num_assistant", "target_lookbehind", "use_cache", "do_sample")
 _IDLE += ("alignment_heads", "is_multilingual", "max_initial_timestamp_index", "prev_sot_token_id")
-_NEUTRAL = (
-    "typical_p",
-    "encoder_repetition_penalty",
-    "guidance_scale",
-    "num_return_sequences",
-    "num_beam_groups",
-)  # at 1
+_IDLE_AT_ONE = ("typical_p", "encoder_repetition_penalty", "guidance_scale", "num_return_sequences", "num_beam_groups")
 
 
 class _Layer(cache_utils.DynamicLayer):
@@ -209,7 +203,7 @@ def _settings(model: Any, config: Blueprint, warnings: list[str]) -> dict[str, A
         for key, value in settings.items()
         if value is not None
         and not key.startswith(_IDLE)
-        and (key in (*Decoding.model_fields, *decoding.SPEECH) or (value and not (key in _NEUTRAL and value == 1)))
+        and (key in (*Decoding.model_fields, *decoding.SPEECH) or (value and not (key in _IDLE_AT_ONE and value == 1)))
     }
     asked = config.generate.model_dump(exclude={"max_length"}, exclude_none=True) if config.generate else {}
     settings |= asked
