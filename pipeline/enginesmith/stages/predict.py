@@ -38,7 +38,7 @@ class Prediction:
             return {"generated": self.generated, "tokens": self.outputs["tokens"].tolist()}
         if self.answer:
             return self.answer.plain()
-        values = {name: np.where(np.isfinite(x), x, None).tolist() for name, x in self.outputs.items()}
+        values = {name: np.ma.masked_invalid(x).tolist() for name, x in self.outputs.items()}
         return values if values.keys() == {"embedding"} else {"outputs": values}
 
 
