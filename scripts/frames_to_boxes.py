@@ -7,8 +7,8 @@ the same network input and thresholds, and each starts from a decoded frame in t
 the config that `init` writes, so it takes frames of any size. The contestants take turns in one shuffled race, and a
 figure is the median ratio within a round. `noise` is their predictor against a second one.
 
-`same` counts the boxes that both find in the frame made of 2 x 2 blocks, which halves exactly. `rounded` is for the frame
-itself: OpenCV rounds the halved pixels to 8 bits and the engine does not, which random weights feel.
+`same` counts the boxes that both find in the frame made of 2 x 2 blocks, which halves exactly. `rounded` is for the
+frame itself: OpenCV rounds the halved pixels to 8 bits and the engine does not, which random weights feel.
 """
 
 from __future__ import annotations

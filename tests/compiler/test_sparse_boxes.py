@@ -94,5 +94,6 @@ def assert_same(before, after):
     ],
 )
 def test_only_what_follows_from_a_few_positions_is_left_out(keys, count):
-    assert sped_up(model := detector(**keys)) == count
+    model = detector(**keys)
+    assert sped_up(model) == count
     assert_same(detector(**keys), model)
