@@ -36,7 +36,7 @@ def render(report: Report, files: Mapping[str, Path] | None = None) -> str:
     measure = timed[0].accuracy.metric if scored else "error against PyTorch"
     charts = [
         plots.chart(quality, "median latency (ms)", measure, close=scored),
-        plots.chart(by_batch, "batch", "samples a second"),
+        plots.chart(by_batch, "batch", "tokens a second" if report.generation else "samples a second"),
     ]
     photographs: dict[str, list[Any]] = {}
     for one in report.photographs:
