@@ -34,7 +34,7 @@ def load(name: str, config: Blueprint) -> Source:
         advice = "model.source takes a model's id on the hub, or a folder that save_pretrained wrote"
         raise EnginesmithError(f"cannot read the configuration of hf:{name} ({hub_cause(error)}). {advice}") from error
     kind = getattr(transformers, (settings.architectures or ["AutoModel"])[0], transformers.AutoModel)
-    embedding = config.wrap.step and config.wrap.step.embedding
+    embedding = config.wrap.step.embedding if config.wrap.step else None
     if embedding and not config.model.method and not config.model.until:
         # The tokens' vectors come from the network without its head, and from the encoder alone.
         encodes = type(settings) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING

@@ -146,7 +146,7 @@ def _letterboxing(module: Any, channels: int, height: int, width: int) -> Prepro
 def _cropping(module: Any, channels: int, height: int, width: int) -> Preprocessor | None:
     from ultralytics.data.augment import classify_transforms
 
-    transform = getattr(module, "transforms", None)
+    transform: Any = getattr(module, "transforms", None)
     if not (recipe := recipes.of_compose(transform)) or recipe.resize not in ([height], [height, width]):
         recipe = recipes.of_compose(transform := classify_transforms((height, width)))  # as its predictor does
 
