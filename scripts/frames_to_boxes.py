@@ -41,7 +41,7 @@ def random_checkpoint(path: Path, frame: Any) -> None:
     from ultralytics.data.augment import LetterBox
 
     torch.manual_seed(0)
-    model = (whole := YOLO("yolo11n.yaml")).model
+    model: Any = (whole := YOLO("yolo11n.yaml")).model
     pixels = torch.from_numpy(LetterBox(SIZES[0])(image=frame)).permute(2, 0, 1)[None] / 255
     with torch.no_grad():
         for layer in model.modules():

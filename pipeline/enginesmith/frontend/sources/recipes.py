@@ -28,7 +28,7 @@ def _floats(values: Any) -> list[float]:
 
 def of_compose(transform: Any, channels: int = 3) -> Preprocess | None:
     """For torchvision's usual chain: Resize, CenterCrop, ToTensor and Normalize."""
-    steps = getattr(transform, "transforms", ())
+    steps: Any = getattr(transform, "transforms", ())
     kinds = [type(step).__name__.removeprefix("Maybe") for step in steps]
     if kinds != ["Resize", "CenterCrop", "ToTensor", "Normalize"] or steps[0].max_size or channels not in (1, 3):
         return None

@@ -134,7 +134,8 @@ def _letterboxing(module: Any, channels: int, height: int, width: int) -> Prepro
 
     def convert(images: list[Any], signature: Signature) -> Arrays:
         spec = signature.inputs[0]
-        fit = LetterBox(spec.at(corner(signature.dims, "opt"))[-2:], **({"scale_fill": True} if stretches else {}))
+        *_, rows, columns = spec.at(corner(signature.dims, "opt"))
+        fit: Any = LetterBox((rows, columns), **({"scale_fill": True} if stretches else {}))
         frames = [np.atleast_3d(fit(image=np.array(one.convert("RGB" if channels == 3 else "L")))) for one in images]
         return {spec.name: np.stack(frames).transpose(0, 3, 1, 2).astype(np.float32) / 255}
 
