@@ -1,4 +1,4 @@
-"""Sizes such as `int(width * 0.7)` or `int(h * (64 / w))`. Python works in 64 bits and a graph in 32, which can differ."""
+"""Sizes such as `int(width * 0.7)`. Python works them out in 64 bits and a graph in 32, which can round elsewhere."""
 
 from __future__ import annotations
 
