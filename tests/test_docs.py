@@ -185,8 +185,8 @@ def digits(tmp_path):
 
 
 def test_shell_examples_run(digits):
-    """All but those that download a model or need a GPU. Three pages need other files, and have their own tests."""
-    own_files = ("walkthrough", "architecture", "refit")
+    """All but those that download a model or need a GPU. Four pages need other files, and have their own tests."""
+    own_files = ("walkthrough", "architecture", "refit", "init")
     (digits / "nightly.yaml").write_text(listing(DOCS / "nightly.md", "# nightly.yaml"))
     pages = [DOCS / "commands.md", *(page for page in PAGES if page.stem not in own_files)]
     lines = dict.fromkeys(shlex.join(shlex.split(line, comments=True)) for page in pages for line in examples(page))

@@ -287,9 +287,8 @@ class Config(Blueprint):
     def blueprint(self) -> Blueprint:
         """Of `data`, it keeps only what becomes part of the engine."""
         data = Data.model_construct(preprocess=self.data.preprocess if self.wrap.before == "image" else None)
-        return Blueprint.model_construct(
-            **{name: getattr(self, name) for name in Blueprint.model_fields} | {"data": data}
-        )
+        fields: dict[str, Any] = {name: getattr(self, name) for name in Blueprint.model_fields} | {"data": data}
+        return Blueprint.model_construct(**fields)
 
     @field_validator("benchmark", mode="before")
     @classmethod

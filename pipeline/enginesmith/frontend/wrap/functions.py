@@ -37,7 +37,7 @@ class Before(Function):
         super().__init__("wrap.before", reference)
         self.wanted, self.keeps_sides = dict(wanted), keeps_sides
 
-    def forward(self, given: dict[str, Any]) -> list[Any]:  # type: ignore[override]
+    def forward(self, given: dict[str, Any]) -> list[Any]:
         by_name = given.keys() <= inspect.signature(self.call).parameters.keys()
         made = self._called(**given) if by_name else self._called(*given.values())
         if not isinstance(made, Mapping):
