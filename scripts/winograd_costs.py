@@ -51,7 +51,8 @@ def stack(given: int, made: int, side: int, depth: int) -> ir.Model:
 
 def everywhere(costs: Costs) -> Costs:
     """By these costs, Winograd's convolution always pays."""
-    return dataclasses.replace(costs, **dict.fromkeys(FITTED, 0) | {"direct": 1})
+    free: dict[str, Any] = dict.fromkeys(FITTED, 0) | {"direct": 1}
+    return dataclasses.replace(costs, **free)
 
 
 def measured(backend: Any, costs: Costs, shape: tuple[int, int, int, int]) -> tuple[list[Any], np.ndarray]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -113,7 +113,7 @@ def _merge(model: ir.Model, total: ir.Node) -> int:
         if sum(bool(branch.steps) for branch in taken.values()) > 1:
             weights, parts = np.zeros(host.weights.shape, np.float32), [branch.layer for branch in taken.values()]
             for part in parts:
-                place = (..., *(_taps(part, host) or ()))
+                place: Any = (..., *(_taps(part, host) or ()))
                 weights[place] += part.weights
             bias, has_bias = sum(part.bias for part in parts), any(part.has_bias for part in parts)
             g, rest = Builder(model, host.node), (term for index, term in enumerate(terms) if index not in taken)

@@ -137,7 +137,7 @@ def _on_the_small_side(
         widths = [(nodes.sizes(part) or [0, 0])[1] or 0 for part in parts]
         if sum(widths) != one.inputs:
             continue
-        g, rest, terms = Builder(model, one.node), [], []
+        g, rest, terms = Builder(model, one.node), list[tuple[Any, np.ndarray]](), list[Any]()
         for part, weights in zip(parts, np.split(one.weights, np.cumsum(widths)[:-1], 1)):
             own, resize = (
                 one.changed(weights=weights, has_bias=one.has_bias and not terms),

@@ -172,7 +172,7 @@ def _followed(g: Builder, node: ir.Node, given: list[tiles.Rows]) -> tiles.Rows:
     if op == "MaxPool":
         return tiles.halved(g, x)
     if op == "Resize":
-        down, across = resampling.repeats(node) or ()
+        down, across = resampling.repeats(node) or (1, 1)
         return tiles.Rows(x.value, x.places.repeat(down, 0).repeat(across, 1), x.count, x.zeros)
     if norm := linear.batch_norm(node):
         scale, shift = (vector.astype(np.float32) for vector in norm)
@@ -181,7 +181,7 @@ def _followed(g: Builder, node: ir.Node, given: list[tiles.Rows]) -> tiles.Rows:
     zeros, values = [one.zeros for one in given], (one.value for one in given)
     if op == "Concat":
         return given[0].holding(g.Concat(*values, axis=2), all(zeros))
-    constants = [np.squeeze(nodes.constant(value)) if nodes.is_constant(value) else None for value in node.inputs]
+    constants = [None if known is None else known.squeeze() for known in map(nodes.constant, node.inputs)]
     operands = [next(values) if value and known is None else known for value, known in zip(node.inputs, constants)]
     if op == "Clip":
         low, high = (*constants[1:], None, None)[:2]
