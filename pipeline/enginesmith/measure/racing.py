@@ -21,23 +21,34 @@ from enginesmith.measure import timing
 
 LEAST_ROUNDS = 12
 _TURN_SECONDS = 0.04
-_LONG_MS = 250  # beside a call this long, the neighbour's spinning is too short to matter
+_NAP_SECONDS, _MOST_NAPS = 0.012, 15  # a nap spans a clock tick, at which other threads' time is counted
+_LONG_MS = 250  # beside a call this long, waking the threads is too short to matter
 _WORTH_A_CHANGE = 1.02
 
 
 def race(calls: Sequence[Callable[[], Any]], seconds: float, rounds: int = LEAST_ROUNDS) -> np.ndarray:
     """[round, contestant] milliseconds.
 
-    A turn is several calls, of which the quickest counts: the first ones share the cores with the threads that the
-    contestant before has left spinning. The order is shuffled, so that nobody always follows the same neighbour.
+    A turn is several calls, of which the quickest counts. It starts when the threads of the contestant before have
+    stopped spinning. The order is shuffled, so that nobody always follows the same neighbour.
     """
     counts = [1 if timing.repeat(call, 0, 2)[-1] > _LONG_MS else 2 for call in calls]
     rng, times, start = np.random.default_rng(0), list[np.ndarray](), time.monotonic()
     while len(times) < rounds or time.monotonic() - start < seconds:
         times.append(np.empty(len(calls)))
         for index in rng.permutation(len(calls)):
+            _wait_for_rest()
             times[-1][index] = min(timing.repeat(calls[index], _TURN_SECONDS, counts[index]))
     return np.array(times)
+
+
+def _wait_for_rest() -> None:
+    """ONNX Runtime's threads can spin for longer than a turn lasts, which would take a core from the next one."""
+    for _ in range(_MOST_NAPS):
+        before = time.process_time()
+        time.sleep(_NAP_SECONDS)
+        if time.process_time() - before < _NAP_SECONDS / 10:
+            return
 
 
 def ratio(times: np.ndarray, first: int, second: int) -> tuple[float, float]:
