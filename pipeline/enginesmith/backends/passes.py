@@ -29,6 +29,8 @@ class Costs:
     """It crosses faster with a step through [batch, height, width, channels]."""
     few_tiles: int = 0
     """With at most this many tiles, the weights should be the product's first operand."""
+    least_tiles: int = 16
+    """With fewer, the product leaves lanes of its kernel idle, which the costs above do not count."""
 
     def here(self) -> Costs | None:
         """They were fitted with AVX2. AVX-512 is taken to halve arithmetic and nothing else; others are unknown."""

@@ -15,6 +15,8 @@ from enginesmith.compiler.speed import linear, resampling, tiles
 from enginesmith.compiler.speed.linear import Layer
 
 MARGIN = 0.95  # the estimate must be under this share of the direct convolution's time
+_SMALL_KERNELS = 0.4  # the share of the time that that pass would save on upsampled channels
+_WIDEST = 512  # inputs of a layer with few tiles; at 768, ONNX Runtime's product took five times its estimate
 _LARGEST = 1 << 25  # elements of one layer's tiles, for one sample
 _KEEPING_ZERO = {"Relu", "LeakyRelu", "PRelu", "Elu", "Gelu", "Tanh", "HardSwish", "Mish"}
 _BY_ELEMENT = _KEEPING_ZERO | {"Sigmoid", "HardSigmoid", "Clip", "Add", "Sub", "Mul", "BatchNormalization"}
@@ -24,7 +26,7 @@ _WIDENING = ("Concat", "Resize")
 def apply(model: ir.Model, costs: Costs | None = None) -> int:
     if costs is None or nodes.opset(model) < 13:
         return 0
-    layers = {one.node: one for one in map(linear.layer, model.graph) if one and _suits(one)}
+    layers = {one.node: one for one in map(linear.layer, model.graph) if one and _suits(one, costs)}
     gains = {node: gain for node, one in layers.items() if (gain := _gain(one, costs)) > 0}
     companions = {node for node in model.graph if gains and _can_follow(node)}
     order, members = [node for node in model.graph if node in gains or node in companions], set[ir.Node]()
@@ -41,11 +43,14 @@ def _image(value: ir.Value) -> list[int] | None:
     return list(filter(None, sizes)) if fixed else None
 
 
-def _suits(one: Layer) -> bool:
+def _suits(one: Layer, costs: Costs) -> bool:
     plain = (one.kernel, one.strides, one.groups) == ((3, 3), (1, 1), 1) and not one.is_shared
     if not plain or not _image(one.source) or not _image(one.result):
         return False
-    return tiles.SIDE**2 * _tile_count(one) * max(one.inputs, one.outputs) <= _LARGEST
+    count = _tile_count(one)
+    if count * _samples(one.result) < costs.least_tiles or (count <= costs.few_tiles and one.inputs > _WIDEST):
+        return False
+    return tiles.SIDE**2 * count * max(one.inputs, one.outputs) <= _LARGEST
 
 
 def _tile_count(one: Layer) -> int:
@@ -67,7 +72,10 @@ def amounts(one: Layer) -> tuple[dict[str, int], dict[str, int]]:
 
 def _gain(one: Layer, costs: Costs) -> float:
     direct, winograd = (sum(getattr(costs, name) * count for name, count in way.items()) for way in amounts(one))
-    return float(MARGIN * direct - winograd)
+    joint = nodes.made_by(one.source, "Concat")
+    parts = joint.inputs if joint and _can_follow(joint) else [one.source]
+    repeated = sum(part.shape[1] for part in parts if resampling.repeats(part.producer()) == [2, 2])
+    return float(MARGIN * direct * (1 - _SMALL_KERNELS * repeated / one.inputs) - winograd)
 
 
 def _images(node: ir.Node) -> list[ir.Value]:
