@@ -4,8 +4,9 @@ python scripts/frames_to_boxes.py [--checkpoint yolo11n.pt] [--seconds 60]
 
 It needs `pip install ultralytics`, whose sample photograph of 1280 x 720 is the frame. Both sides compute in FP32, with
 the same network input and thresholds, and each starts from a decoded frame in the channel order that it takes. Ours is
-the config that `init` writes, so it takes frames of any size. The contestants take turns in one shuffled race, and a
-figure is the median ratio within a round. `noise` is their predictor against a second one.
+the config that `init` writes, with the target's `dims` of each row; their export takes a batch of 1. The contestants
+take turns in one shuffled race, and a figure is the median ratio within a round. `noise` is their predictor against a
+second one.
 
 `same` counts the boxes that both find in the frame made of 2 x 2 blocks, which halves exactly. `rounded` is for the
 frame itself: OpenCV rounds the halved pixels to 8 bits and the engine does not, which random weights feel.
@@ -15,6 +16,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import json
 import os
 import shutil
 from pathlib import Path
@@ -31,8 +33,14 @@ from PIL import Image
 from torchvision.ops import box_iou
 
 SIZES = ((640, 640), (384, 640))
+ONE = {"batch": {"min": 1, "max": 1}}
+NARROWED = {
+    "any frame, batch 1": ONE,
+    "720p, batch 1": ONE | {"height": {"min": 720, "max": 720}, "width": {"min": 1280, "max": 1280}},
+    "any frame, batch 1 to 2": {},
+}
 CANDIDATES = 100  # a trained model has about ten for each thing in a photograph
-COLUMNS = ("network input", "Ultralytics, ms", "ours, ms", "speed", "at least", "noise", "rounds", "same", "rounded")
+COLUMNS = ("input", "ours takes", "theirs, ms", "ours, ms", "speed", "at least", "noise", "rounds", "same", "rounded")
 
 
 def random_checkpoint(path: Path, frame: Any) -> None:
@@ -70,13 +78,15 @@ def theirs(checkpoint: Path, size: tuple[int, int]) -> Any:
     return functools.partial(YOLO(exported, task="detect").predict, imgsz=size, verbose=False)
 
 
-def ours(checkpoint: Path, size: tuple[int, int]) -> Any:
+def ours(checkpoint: Path, size: tuple[int, int]) -> list[Any]:
+    """An engine for each of `NARROWED`."""
+    targets = [{"name": f"t{at}", "backend": "openvino", "dims": dims} for at, dims in enumerate(NARROWED.values())]
     if not (config := checkpoint.with_suffix(".yaml")).exists():
         init.run(str(checkpoint), config, verbose=False)
     if not (out := checkpoint.with_name(f"ours{size[0]}")).joinpath("report.json").exists():
-        settings = [f"data.preprocess.letterbox={list(size)}", "targets=[{backend: openvino}]", "benchmark=false"]
+        settings = [f"data.preprocess.letterbox={list(size)}", f"targets={json.dumps(targets)}", "benchmark=false"]
         enginesmith.deploy(config, out, overrides=settings)
-    return enginesmith.load(out)
+    return [enginesmith.load(out, str(target["name"])) for target in targets]
 
 
 def alike(result: Any, found: dict[str, Any]) -> str:
@@ -105,18 +115,20 @@ def main() -> None:
     if not (checkpoint := args.work.absolute() / "yolo11n.pt").exists():
         shutil.copyfile(args.checkpoint, checkpoint) if args.checkpoint else random_checkpoint(checkpoint, rgb)
     calls: list[Any] = []
-    boxes, blocks = [], rgb[::2, ::2].repeat(2, 0).repeat(2, 1)
+    rows, blocks = [], rgb[::2, ::2].repeat(2, 0).repeat(2, 1)
     for size in SIZES:
-        engine, predictors = ours(checkpoint, size), [theirs(checkpoint, size) for _ in range(2)]
-        calls += [functools.partial(engine, {"image": rgb[None]}), *(functools.partial(one, bgr) for one in predictors)]
-        boxes.append([alike(predictors[0](x[..., ::-1].copy())[0], engine({"image": x[None]})) for x in (blocks, rgb)])
+        other, predictors = len(calls), [theirs(checkpoint, size) for _ in range(2)]
+        calls += [functools.partial(one, bgr) for one in predictors]
+        for takes, engine in zip(NARROWED, ours(checkpoint, size)):
+            boxes = [alike(predictors[0](x[..., ::-1].copy())[0], engine({"image": x[None]})) for x in (blocks, rgb)]
+            rows.append(([f"{size[0]} x {size[1]}", takes], other, len(calls), boxes))
+            calls.append(functools.partial(engine, {"image": rgb[None]}))
     times = racing.race(calls, args.seconds, rounds=racing.LEAST_ROUNDS if args.seconds else 1)
     print(f"{host.cpu()}, Ultralytics {ultralytics.__version__}\n\n| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
-    for row, (height, width) in enumerate(SIZES):
-        own, other, again = range(3 * row, 3 * row + 3)
-        ratios = *racing.ratio(times, other, own), racing.ratio(times, other, again)[0]
+    for names, other, own, boxes in rows:
+        ratios = *racing.ratio(times, other, own), racing.ratio(times, other, other + 1)[0]
         cells = [f"{np.median(times[:, one]):.1f}" for one in (other, own)] + [f"{ratio:.2f}x" for ratio in ratios]
-        print(f"| {' | '.join([f'{height} x {width}', *cells, str(len(times)), *boxes[row]])} |")
+        print(f"| {' | '.join([*names, *cells, str(len(times)), *boxes])} |", flush=True)
 
 
 if __name__ == "__main__":
