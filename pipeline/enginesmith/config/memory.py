@@ -15,12 +15,15 @@ if TYPE_CHECKING:
 
 OWN_SIZES = ("length", "past")  # of a generating model: a call's new tokens, and those in the cache
 _FROM: dict[str, Any] = {"from": (Text, Field(description="The output whose last value this input takes."))}
-State = Section if TYPE_CHECKING else create_model("State", __base__=Section, **_FROM)  # `from` is Python's word
+if TYPE_CHECKING:
+    State = Section
+else:
+    State = create_model("State", __base__=Section, **_FROM)  # `from` is Python's word
 
 
 class Generate(Decoding):
-    max_length: Annotated[int, Field(ge=4, le=1 << 15)] | None = None
-    """The longest sequence, prompt included (default: 256, or what the model allows if that is less)."""
+    max_length: Annotated[int, Field(ge=4, le=8192)] | None = None
+    """The longest sequence, prompt included, up to 8192 (default: 256, or what the model allows if that is less)."""
 
 
 def check(config: Config) -> None:
