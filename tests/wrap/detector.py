@@ -29,23 +29,22 @@ KEYS = {
         "width": {"min": 30, "opt": 160, "max": 200},
     },
     "wrap": {"before": "image", "after": {"detections": STEP}},
-    "data": {"preprocess": {"letterbox": [48, 64]}},
+    "data": {"preprocess": {"letterbox": [48, 64], "antialias": False}},
 }
 
 
 def by_hand(project, frame):
-    """With PIL and torchvision: boxes in the frame's pixels, scores and labels."""
+    """With torch and torchvision: boxes in the frame's pixels, scores and labels."""
     import torch
-    from PIL import Image
     from torchvision.ops import batched_nms, box_convert
 
     height, width = frame.shape[:2]
     ratio = min(48 / height, 64 / width)
     size = np.array([round(width * ratio), round(height * ratio)])
     canvas, corner = np.full((48, 64, 3), 114, np.float32), (np.array([64, 48]) - size) // 2
-    for channel in range(3):
-        plane = Image.fromarray(frame[..., channel].astype(np.float32)).resize(tuple(size), Image.Resampling.BILINEAR)
-        canvas[corner[1] : corner[1] + size[1], corner[0] : corner[0] + size[0], channel] = plane
+    planes = torch.from_numpy(frame).permute(2, 0, 1)[None].float()
+    planes = torch.nn.functional.interpolate(planes, size[::-1].tolist(), mode="bilinear")
+    canvas[corner[1] : corner[1] + size[1], corner[0] : corner[0] + size[0]] = planes[0].permute(1, 2, 0)
     rows = torch.from_numpy(project.eager({"x": canvas.transpose(2, 0, 1)[None] / 255})[0][0].T)
     rows = rows[rows[:, 4:].amax(1) > STEP["min_score"]]
     boxes, (scores, labels) = box_convert(rows[:, :4], "cxcywh", "xyxy"), rows[:, 4:].max(1)

@@ -74,6 +74,17 @@ def test_the_host_is_within_rounding_of_torchvisions_transforms_on_pil(method):
         assert np.abs(pixels.prepared(frames, recipe, "float32")[0] - want).max() < 1.3  # two roundings of half a level
 
 
+@pytest.mark.parametrize("channels", ["rgb", "grey"])
+def test_bilinear_gives_pils_own_pixels_nearly_everywhere(channels, tmp_path):
+    recipe, frames = Preprocess(resize=[333, 416], crop=[333, 416], channels=channels, scale=1), noise(200, 1919)[:1]
+    want = Image.fromarray(frames[0]).convert("RGB" if channels == "rgb" else "L").resize((416, 333), Image.BILINEAR)
+    for backend in ("onnxruntime", "openvino"):
+        got = opened(graph(recipe), backend, tmp_path)({"image": frames})["y"]
+        np.testing.assert_array_equal(got, pixels.prepared(frames, recipe, "float32"))
+        off = np.abs(got[0].transpose(1, 2, 0) - np.atleast_3d(want))
+        assert off.max() <= 2 and off.mean() < 0.02  # one level for each direction
+
+
 def test_a_letterbox_and_a_longest_side_round_as_their_makers_do():
     def placed(height, width, **keys):
         return [(span.resized, span.offset) for span in framing.spans(Preprocess(**keys), height, width)]
@@ -87,7 +98,7 @@ def test_a_letterbox_and_a_longest_side_round_as_their_makers_do():
 @pytest.mark.parametrize(("padding", "left"), [(0, set()), (1, {"Sub"})])
 def test_what_is_linear_goes_into_the_first_convolution(padding, left, tmp_path):
     recipe, weights = (
-        Preprocess(**COLOURS, resize=[8, 8], crop=[8, 8]),
+        Preprocess(**COLOURS),
         np.random.default_rng(0).normal(size=(4, 3, 3, 3)),
     )
     model = graph(recipe, lambda g, x: g.Conv(x, weights.astype(np.float32), pads=[padding] * 4))

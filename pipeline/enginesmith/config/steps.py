@@ -21,7 +21,8 @@ from enginesmith.core.fields import Code, OrOne, Section, choose, code_reference
 DECODERS = ("yolo", "yolov5", "detr", "detr_sigmoid", "torchvision")
 MOST_DETECTIONS = 1000
 FRAME, SIDES = "image", ("height", "width")  # an engine's input under `before: image`, and its sizes
-LUMA = (0.299, 0.587, 0.114)  # grey from RGB, in PIL and in OpenCV
+LUMA = (19595, 38470, 7471)  # grey from RGB, in 65536ths, as PIL has it
+WHOLE = 1 << 14  # a weight of 1 in a resize that rounds; its sums are then exact in FP32
 
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
 Channels = Literal["rgb", "bgr", "grey", "gray"]
@@ -75,6 +76,11 @@ class Preprocess(Section):
     @property
     def channel_count(self) -> int:
         return 3 if self.channels in ("rgb", "bgr") else 1
+
+    @property
+    def rounds(self) -> bool:
+        """Pixels are whole after each direction, as in PIL. Only this filter's weights follow from whole numbers."""
+        return self.antialias and self.interpolation == "bilinear"
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -22,7 +22,7 @@ def prepare(g: Builder, frames: ir.Value, recipe: Preprocess, wanted: ir.Value) 
     down, across = spans = placement.spans(g, recipe, *(g.vector([g.size(frames, axis)]) for axis in (1, 2)))
     x = g.cast(frames, FLOAT)
     if channels == 1:
-        x = g.ReduceSum(x * list(LUMA), axes=[3])
+        x = g.Floor(g.ReduceSum(x * [part / 65536 for part in LUMA], axes=[3]) + 0.5)
     x = _resized(g, x, batch, recipe, down, across)
     if recipe.letterbox or (recipe.crop and max(recipe.crop) > min(recipe.resize or ())):
         starts = [g.Max(span.offset, 0) for span in spans]
@@ -43,8 +43,8 @@ def _resized(g: Builder, x: Any, batch: Any, recipe: Preprocess, down: Span, acr
     channels = recipe.channel_count
     if not recipe.resize and not recipe.letterbox:
         return g.Transpose(x, perm=[0, 3, 1, 2])
-    # A filter that overshoots is clipped after each direction, so the order counts. PIL mostly goes across first.
-    across_first = recipe.antialias and recipe.interpolation in ("bicubic", "lanczos")
+    # PIL rounds and clips after each direction, so the order counts. It mostly goes across first.
+    across_first = recipe.antialias and recipe.interpolation != "nearest"
     first, second = (across, down) if across_first else (down, across)
     x = g.Transpose(x, perm=[0, 2, 1, 3]) if across_first else x
     x = g.reshape(x, [batch, first.original, second.original * channels])

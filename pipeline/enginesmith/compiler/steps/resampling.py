@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from enginesmith.compiler.graphs.builder import Builder
 from enginesmith.compiler.rewrites.resizing import cubic
-from enginesmith.config.steps import Preprocess
+from enginesmith.config.steps import WHOLE, Preprocess
 
 FLOAT = ir.DataType.FLOAT
 _REACH = {"bilinear": 1, "bicubic": 2, "lanczos": 3}
@@ -24,18 +24,27 @@ def rows(g: Builder, x: Any, old: Any, new: Any, recipe: Preprocess, clips: bool
     half = (reach * unit + new - 1) / new
     middle = g.Min((centres + new) / (2 * new), old)  # it is no more anyway, which the check for 32 bits cannot see
     taps = g.Unsqueeze(middle - half, axes=[1]) + g.arange(2 * half)
-    distance = g.cast((2 * taps + 1) * new - g.Unsqueeze(centres, axes=[1]), FLOAT) / g.cast(2 * unit, FLOAT)
-    weights, inside = _kernel(g, g.Abs(distance), recipe), g.clamp(taps, 0, old - 1)
+    distance = g.Abs(g.cast((2 * taps + 1) * new - g.Unsqueeze(centres, axes=[1]), FLOAT))
+    inside, width = g.clamp(taps, 0, old - 1), g.cast(2 * unit, FLOAT)
+    weights = g.Relu(width - distance) if reach == 1 else _kernel(g, distance / width, recipe)
     if recipe.antialias:  # PIL leaves out what lies beyond an edge, where OpenCV repeats the edge
         weights = weights * g.cast(g.Equal(taps, inside), FLOAT)
-    weights = g.Unsqueeze(weights / g.ReduceSum(weights, axes=[1]), axes=[1])
-    mixed = g.Squeeze(g.MatMul(weights, g.Gather(x, inside, axis=1)), axes=[2])
+    total = g.ReduceSum(weights, axes=[1])
+    weights = _in_fixed_point(g, weights, total) if recipe.rounds else weights / total
+    mixed = g.Squeeze(g.MatMul(g.Unsqueeze(weights, axes=[1]), g.Gather(x, inside, axis=1)), axes=[2])
+    if recipe.rounds:
+        return g.Min(g.Floor(mixed + 0.5), 255)
     return g.Clip(mixed, 0, 255) if clips and reach > 1 else mixed
 
 
+def _in_fixed_point(g: Builder, weights: Any, total: Any) -> Any:
+    """The nearest multiple of 1 / WHOLE to a ratio of whole numbers. A runtime's division only makes a first guess."""
+    guess, high = g.Floor(weights * WHOLE / total), g.Floor(total / 1024)
+    rest = (weights * (WHOLE // 1024) - guess * high) * 1024 - guess * (total - high * 1024)  # each product is exact
+    return (guess + g.cast(g.GreaterOrEqual(2 * rest, total), FLOAT)) / WHOLE
+
+
 def _kernel(g: Builder, distance: Any, recipe: Preprocess) -> Any:
-    if recipe.interpolation == "bilinear":
-        return g.Relu(1 - distance)
     if recipe.interpolation == "bicubic":
         return cubic(g, distance, -0.5 if recipe.antialias else -0.75)
     angle = g.Max(distance, 1e-4) * math.pi
