@@ -21,8 +21,8 @@ from typing import Any
 import numpy as np
 
 TEXTS = [
-    "translate English to German: The house is wonderful.",
-    "summarize: The committee met on Tuesday, and after a long debate it decided to put the vote off until spring.",
+    "translate English to German: The house is wonderful, and the best thing about it is",
+    "summarize: The committee met on Tuesday, and after a long debate it decided to put the vote off until",
     "Once upon a time",
 ]
 PROMPT = [464, 3139, 286, 4881, 318, 257, 1748, 326]
@@ -144,9 +144,10 @@ def speed(folder: Path, optimum: str | None) -> None:
         gain = np.median(np.divide(own, rates["transformers"]))
         print(f"{who}: {np.median(own):.1f} tokens/s ({min(own):.1f} to {max(own):.1f}), {gain:.2f}x transformers")
     for who in engines:
-        times = np.array([turn(who, 256 - len(PROMPT)) for _ in range(3)])
-        early, late = (np.median(times[:, at - len(PROMPT) - 1 :][:, :5]) for at in (10, 249))
-        print(f"{who}: {early:.1f} ms at position 10, {late:.1f} ms at 250, {late / early:.2f} times as long")
+        times = np.array([turn(who, 256 - len(PROMPT)) for _ in range(4)])
+        for which, runs in (("its first long text", times[:1]), ("later ones", times[1:])):
+            early, late = (np.median(runs[:, at - len(PROMPT) - 1 :][:, :5]) for at in (10, 249))
+            print(f"{who}, {which}: {early:.1f} ms at position 10, {late:.1f} ms at 250, {late / early:.2f} times")
     for process in field.values():
         process.communicate()
 

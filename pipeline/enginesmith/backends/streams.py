@@ -18,6 +18,7 @@ from enginesmith.cuda import dlpack
 from enginesmith.cuda.tensors import GpuTensor
 
 Carrier = Callable[[Mapping[str, Any]], Mapping[str, Any]]
+_ROOM = 512  # tokens; a longer text's cache grows step by step
 
 
 class Halves(Runner):
@@ -52,12 +53,14 @@ def without_state(signature: Signature) -> Signature:
     return Signature(inputs=inputs, dims=dims)
 
 
-def _carrier(runner: Any) -> Carrier:
-    """Calls whose results stay in the runtime's memory, and are good until the call after the next."""
+def _carrier(runner: Any) -> tuple[Carrier, Callable[..., None] | None]:
+    """Calls whose results stay in the runtime's memory, and are good until the call after the next.
+
+    A runtime may also want to see a large call first, to make room for a cache that will grow.
+    """
     if hasattr(runner, "call_on_gpu") and not dlpack.why_not_lend():
-        return lambda inputs: runner.call_on_gpu(inputs, lambda _: None)
-    carrier: Carrier = runner.carrier() if hasattr(runner, "carrier") else runner
-    return carrier
+        return lambda inputs: runner.call_on_gpu(inputs, lambda _: None), None
+    return runner.carrier() if hasattr(runner, "carrier") else (runner, None)
 
 
 class Stream:
@@ -65,10 +68,8 @@ class Stream:
 
     def __init__(self, runner: Any, signature: Signature) -> None:
         self._signature, halved = signature, isinstance(runner, Halves)
-        self._encode, self._step = (
-            _carrier(runner.encoder) if halved else None,
-            _carrier(runner.step if halved else runner),
-        )
+        self._encode = _carrier(runner.encoder)[0] if halved else None
+        self._step, self._make_room = _carrier(runner.step if halved else runner)
         self.held: dict[str, Any] = {}
         """The state, and an encoder's inputs and results."""
 
@@ -91,10 +92,19 @@ class Stream:
         once = {} if self.held else {name: _own(inputs[name]) for name in self._signature.source}
         if self._encode and not self.held:
             once |= self._encode(once)
+        if self._make_room and (model := self._signature.generation) and not self.held:
+            self._make_room(len(inputs[model.tokens]), lambda: self._late_step({**inputs, **once}))
         results = self._step({**inputs, **once})
         self.held |= once | {name: results[output] for name, output in self._signature.state.items()}
         names = results.keys() if wanted is None else (name for name in wanted if name in results)
         return {name: results[name] if on_gpu else _own(results[name]) for name in names}
+
+    def _late_step(self, first: Arrays) -> Arrays:
+        """Inputs of the sizes that a step far into this text will have."""
+        signature = self._signature
+        point = point_of(signature, first) | {"length": 1, "past": min(signature.dims["past"].max, _ROOM)}
+        own = (spec for spec in signature.inputs if spec.name not in signature.source)
+        return first | {spec.name: np.ones(spec.at(point), spec.dtype) for spec in own}
 
 
 def _own(tensor: Any) -> Any:

@@ -9,7 +9,9 @@ import queue
 import re
 import shutil
 import warnings
+import weakref
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +29,7 @@ from enginesmith.core.targets import Setup
 ARTIFACT = "model.xml"
 REDUCED = "reduced.xml"  # the graph beside it in a lower precision, where that was chosen on the deploy host
 _PRODUCTS = {"Convolution", "GroupConvolution", "Deconvolution", "FullyConnected", "MatMul"}
+_SPARE_STREAMS = 4
 _OPENED_IN: set[int] = set()  # processes; a forked one inherits its ancestors'
 
 
@@ -176,6 +179,15 @@ def _device(setup: Setup) -> str:
     return setup.device.upper().replace(":", ".")
 
 
+@dataclass
+class _Turns:
+    """Two requests, each of which reads a stream's state in place from the other's results."""
+
+    requests: list[Any]
+    rows: int = 0
+    """The largest batch for whose cache they have room."""
+
+
 class Compiled(backends.Runner):
     def __init__(self, model: Any) -> None:
         self.model = model
@@ -185,6 +197,7 @@ class Compiled(backends.Runner):
             (port.names or {f"input_{index}"}, port.element_type.to_dtype()) for index, port in enumerate(model.inputs)
         ]
         self._outputs = [port.names for port in model.outputs]
+        self._spare = collections.deque[_Turns](maxlen=_SPARE_STREAMS)
         self._idle: queue.LifoQueue[Any] = queue.LifoQueue()
         for _ in range(self.concurrency):
             self._idle.put(model.create_infer_request())
@@ -203,18 +216,29 @@ class Compiled(backends.Runner):
         results = request.infer(feed, share_inputs=shared, share_outputs=views).to_tuple()
         return {name: array for names, array in zip(self._outputs, results) for name in names}
 
-    def carrier(self) -> Callable[[Arrays], Arrays]:
-        """Two requests take turns, and each reads the state in place from the other's results."""
-        requests = [self.model.create_infer_request() for _ in range(2)]
+    def carrier(self) -> tuple[Callable[[Arrays], Arrays], Callable[[int, Callable[[], Arrays]], None]]:
+        """Its requests serve a later stream too, since their memory has grown to fit already."""
+        try:
+            turns = self._spare.pop()
+        except IndexError:
+            turns = _Turns([self.model.create_infer_request() for _ in range(2)])
 
         def call(inputs: Arrays) -> Arrays:
             # A request keeps the arrays that it was lent, and would copy a read-only input into one of those.
             lendable = {name: x if x.flags.writeable else x.copy() for name, x in inputs.items()}
-            results = self._infer(requests[0], lendable, views=True)
-            requests.reverse()
+            results = self._infer(turns.requests[0], lendable, views=True)
+            turns.requests.reverse()
             return results
 
-        return call
+        def make_room(rows: int, large: Callable[[], Arrays]) -> None:
+            """A result that outgrows its memory gets new pages, which takes as long as attending to them."""
+            if rows > turns.rows:
+                turns.rows, inputs = rows, large()
+                for _ in range(len(turns.requests)):
+                    call(inputs)
+
+        weakref.finalize(call, self._spare.append, turns).atexit = False
+        return call, make_room
 
     def input_shapes(self) -> dict[str, tuple[str, list[int | None]]]:
         shapes = (

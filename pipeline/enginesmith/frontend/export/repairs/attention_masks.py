@@ -14,8 +14,12 @@ def repair(session: Session) -> None:
     def attend(
         function: Any, query: Any, key: Any, value: Any, attn_mask: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
-        if attn_mask is None or session.signature.generation:  # no token reads what a prompt's padding gives
-            return function(query, key, value, attn_mask, *args, **kwargs)
+        if session.signature.generation:
+            # No token reads what a prompt's padding gives. The exporter would scale all the cached keys in each step.
+            scale = kwargs.pop("scale", None) or query.shape[-1] ** -0.5
+            return function(query * scale, key, value, attn_mask, *args, scale=1.0, **kwargs)
+        if attn_mask is None:
+            return function(query, key, value, None, *args, **kwargs)
         session.note("attention mask", "a row that attends to nothing gives zeros, as in PyTorch")
         is_flag = attn_mask.dtype == torch.bool
         blind = ~(attn_mask if is_flag else attn_mask > -torch.inf).any(-1, keepdim=True)
