@@ -7,8 +7,8 @@ the same network input and thresholds, and each starts from a decoded frame in t
 the config that `init` writes, so it takes frames of any size. The contestants take turns in one shuffled race, and a
 figure is the median ratio within a round. `noise` is their predictor against a second one.
 
-`same` counts the boxes that both find in the frame made of 2 x 2 blocks, which halves exactly. `rounded` is for the frame
-itself: OpenCV rounds the halved pixels to 8 bits and the engine does not, which random weights feel.
+`same` counts the boxes that both find in the frame made of 2 x 2 blocks, which halves exactly. `rounded` is for the
+frame itself: OpenCV rounds the halved pixels to 8 bits and the engine does not, which random weights feel.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ def random_checkpoint(path: Path, frame: Any) -> None:
     from ultralytics.data.augment import LetterBox
 
     torch.manual_seed(0)
-    model = (whole := YOLO("yolo11n.yaml")).model
+    model: Any = (whole := YOLO("yolo11n.yaml")).model
     pixels = torch.from_numpy(LetterBox(SIZES[0])(image=frame)).permute(2, 0, 1)[None] / 255
     with torch.no_grad():
         for layer in model.modules():

@@ -14,7 +14,7 @@ from enginesmith.backends import onnxruntime, openvino
 from enginesmith.backends.passes import Costs
 from enginesmith.compiler import speed
 from enginesmith.compiler.graphs import files, nodes, tidying
-from enginesmith.compiler.precision import layers
+from enginesmith.compiler.precision import layers, pointwise
 from enginesmith.compiler.speed import winograd
 from enginesmith.config.targets import Target
 from enginesmith.core import host
@@ -57,6 +57,8 @@ ACTS = [
      "y = Sub(r, s)", "Conv Relu Split Sub"),
     ("parted convolutions", IMAGE, "p = Conv(x, w_32_4_1_1, a_32) q, r = Split<axis=1, num_outputs=2>(p) y = Sub(q, r)",
      "Conv Conv Sub"),
+    ("lone norms", TOKENS, "t = Cos(x) s = Add(x, t) y = LayerNormalization(s, a_4, b_4)",
+     "Cos Add Unsqueeze LayerNormalization Squeeze"),
     ("outer softmax", "4,16,16", "y = Softmax<axis=1>(x)", "ReduceMax Sub Exp ReduceSum Div"),
 ]  # fmt: skip
 LEAVES = {
@@ -128,7 +130,7 @@ def test_winograd_changes_the_layout_once_each_way(shape, body, costs):
 
 @pytest.mark.parametrize("costs", [openvino.COSTS, onnxruntime.COSTS], ids=["openvino", "onnxruntime"])
 def test_winograd_is_chosen_layer_by_layer(costs):
-    thin, wide, tiny = (3, 128, 56, 3), (128, 128, 28, 2), (256, 256, 5, 1)
+    thin, wide, tiny = (3, 256, 56, 3), (256, 256, 28, 2), (256, 256, 5, 1)
     assert [winograd.apply(stack(*shape), costs) for shape in (thin, wide, tiny)] == [2, 2, 0]
     assert not winograd.apply(stack(*wide), dataclasses.replace(costs, crossing=100))
 
@@ -176,7 +178,7 @@ def test_the_report_says_what_winograd_adds_and_explain_follows_it(deployed, pro
     assert explained.returncode == 0 and "net.py:0" in explained.stdout
 
 
-FAULTS = {name: (shape, body) for name, shape, body, _ in ACTS[::-1] if name != "outer softmax"}
+FAULTS = {name: (shape, body) for name, shape, body, _ in ACTS[::-1] if name not in ("outer softmax", "lone norms")}
 
 
 @pytest.mark.parametrize("name", [*FAULTS, "winograd"])
@@ -216,3 +218,15 @@ def test_int8_goes_without_merged_branches_if_only_they_fail(deployed, monkeypat
     (plain,), log = deployed(IMAGE, BRANCHES, wanted, stand_ins=True)
     assert (merged.passes, plain.passes, plain.status) == ({"parallel branches": 1}, {}, "built")
     assert "without parallel branches: too far off" in log and plain.artifact.startswith(f"{plain.name}/")
+
+
+@pytest.mark.parametrize("fault", [False, True], ids=["sound", "wrong"])
+def test_a_transformer_gets_int8_convolutions_only_if_they_are_right(deployed, monkeypatch, fault):
+    form, sound = backends.OPENVINO.forms["cpu", "int8"], pointwise._convolved
+    images = dataclasses.replace(form.grids, as_images=True, integer_scores=False)
+    monkeypatch.setitem(backends.OPENVINO.forms, ("cpu", "int8"), dataclasses.replace(form, grids=images))
+    if fault:
+        monkeypatch.setattr(pointwise, "_convolved", lambda g, node, image: sound(g, node, g.Neg(image)))
+    body = "n = LayerNormalization(x, v_16) p = MatMul(n, w_16_32) q = Gelu(p) y = MatMul(q, u_32_16)"
+    (target,), _ = deployed("5,16", body, {"backend": "openvino", "precision": "int8"}, stand_ins=True)
+    assert target.reduction.recipe.startswith("NNCF") == fault and target.reduction.int8_share == 1
