@@ -51,7 +51,7 @@ def stack(given: int, made: int, side: int, depth: int) -> ir.Model:
 
 def everywhere(costs: Costs) -> Costs:
     """By these costs, Winograd's convolution always pays."""
-    free: dict[str, Any] = dict.fromkeys(FITTED, 0) | {"direct": 1, "least_tiles": 0}
+    free: dict[str, Any] = dict.fromkeys(FITTED, 0) | {"direct": 1, "least_tiles": 0, "border": 0}
     return dataclasses.replace(costs, **free)
 
 

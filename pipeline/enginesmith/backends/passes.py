@@ -29,6 +29,8 @@ class Costs:
     """It crosses faster with a step through [batch, height, width, channels]."""
     few_tiles: int = 0
     """With at most this many tiles, the weights should be the product's first operand."""
+    border: float = 0
+    """For each tensor that crosses. Only whole models show it, so it is set from the race and is not fitted."""
     least_tiles: int = 16
     """With fewer, the product leaves lanes of its kernel idle, which the costs above do not count."""
 

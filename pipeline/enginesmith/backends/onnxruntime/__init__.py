@@ -25,7 +25,9 @@ class OnnxRuntimeOptions(Section):
     """On CUDA, let FP32 products round their inputs to 10 bits."""
 
 
-COSTS = Costs(0.0103, 0.045, 0.0093, 0.0978, 0.62, 0.451, 79_400, 0.537, by_channels_last=True, few_tiles=20)
+COSTS = Costs(
+    0.0103, 0.045, 0.0093, 0.0978, 0.62, 0.451, 79_400, 0.537, by_channels_last=True, few_tiles=20, border=2e5
+)
 
 
 def _passes(setup: Setup) -> Passes:

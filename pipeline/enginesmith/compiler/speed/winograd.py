@@ -148,7 +148,7 @@ def _best(stretch: list[ir.Node], gains: dict[ir.Node, float], costs: Costs) -> 
         crossing = {value for node in members for value in _images(node) if value.producer() not in members}
         crossing |= {node.outputs[0] for node in members if _leaves(node, members)}
         elements = sum(_samples(value) * math.prod(value.shape[1:]) for value in crossing)
-        return sum(gains[node] for node in chosen) - costs.crossing * elements
+        return sum(gains[node] for node in chosen) - costs.crossing * elements - costs.border * len(crossing)
 
     chosen = [node for node in stretch if node in gains]
     while chosen:
