@@ -1,6 +1,5 @@
 # DETR with its trained weights, from photographs to boxes.
-#   CALIBRATION_DIR=/data/photos EVALUATION_DIR=/data/val2017 EVALUATION_LABELS=/data/instances_val2017.json \
-#     make deploy CONFIG=detr.yaml
+#   EVALUATION_DIR=/data/val2017 EVALUATION_LABELS=/data/instances_val2017.json make deploy CONFIG=detr.yaml
 name: detr
 model:
   source: hf:facebook/detr-resnet-50
@@ -15,9 +14,6 @@ dims:
   width: {min: 64, opt: 640, max: 1920}
 data:
   preprocess: {resize: 800, max_size: 1333, mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225]}   # DETR's own
-  calibration:
-    images: ${CALIBRATION_DIR:-calibration}   # photographs like those that the model will see
-    limit: 64
   evaluation:
     images: ${EVALUATION_DIR:-val}
     labels: ${EVALUATION_LABELS:-instances.json}   # COCO JSON, or a folder of YOLO text files
@@ -28,5 +24,4 @@ stand_ins: true
 benchmark: {iterations: 3, concurrency: false}
 targets:
   - {backend: openvino, precision: fp32}
-  - {backend: openvino, precision: int8}
-  - {backend: tensorrt-rtx, precision: fp16, optional: true}
+  - {backend: tensorrt-rtx, precision: fp32, optional: true}
