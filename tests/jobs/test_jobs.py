@@ -13,7 +13,7 @@ from enginesmith.jobs.run import Run
 from enginesmith.jobs.scheduler import Scheduler
 from enginesmith.stages.earlier import Refit
 from enginesmith.stages.engines import Build
-from enginesmith.stages.model import Export, Refill
+from enginesmith.stages.model import Export, Refill, Wrap
 from pydantic import BaseModel
 
 from tests.compiler.test_precision import CLASSIFIER, IMAGES, calibration, labelled
@@ -50,6 +50,9 @@ def test_each_field_of_each_cached_job_is_in_its_key(project, monkeypatch):
     built = examples[Build]
     examples[Refit] = Refit(built.graph, built.graph, built.graph, built.setup, built.host)
     examples[Refill] = Refill(examples[Export].blueprint, built.graph, "plain", [], False, None)
+    examples[Wrap] = Wrap(
+        examples[Export].blueprint, built.signature, "weights", built.graph, None, False, {"route": "plain"}
+    )
     uncached = {"Check", "Describe", "Explain", "Fit", "OnGpu", "Race", "Time", "TimeEager", "TimeFile", "Trtexec"}
     assert {kind.__name__ for kind in kinds() - examples.keys()} <= uncached
     for job in examples.values():

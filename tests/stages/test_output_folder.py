@@ -79,8 +79,11 @@ def test_a_change_rebuilds_just_what_depends_on_it(project):
     assert project.steps["export"] == "helper.py changed"
     torch.save(torch.nn.Linear(6, 8).state_dict(), project.folder / "w.pt")
     project.deploy(**keys)
-    assert list(project.steps.values()).count("shared") == 1  # the speed passes serve both targets
     assert project.steps["export"] == "w.pt changed" and "cached" not in project.steps.values()
+
+    twins = [{"backend": "openvino", "name": name, "options": {"threads": 1}} for name in ("first", "second")]
+    project.deploy(force=True, **keys | {"targets": twins})
+    assert sorted(project.steps[f"{name}: speed passes"] for name in ("first", "second")) == ["forced", "shared"]
 
 
 def test_a_damaged_entry_is_rebuilt_and_force_rebuilds_all(project):
