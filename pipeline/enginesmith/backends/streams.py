@@ -11,6 +11,7 @@ import numpy as np
 
 from enginesmith import backends
 from enginesmith.backends.spec import Runner
+from enginesmith.core import formulas
 from enginesmith.core.records import Signature
 from enginesmith.core.samples import Arrays, corner, point_of
 from enginesmith.core.targets import Setup
@@ -49,7 +50,8 @@ def open_engine(artifact: Path, setup: Setup, signature: Signature) -> Runner:
 def without_state(signature: Signature) -> Signature:
     """What a session takes."""
     inputs = [spec for spec in signature.inputs if spec.name not in signature.state]
-    dims = {name: dim for name, dim in signature.dims.items() if any(name in spec.shape for spec in inputs)}
+    used = formulas.names(*(size for spec in inputs for size in spec.shape))
+    dims = {name: dim for name, dim in signature.dims.items() if name in used}
     return Signature(inputs=inputs, dims=dims)
 
 

@@ -24,6 +24,7 @@ from enginesmith.config import memory
 from enginesmith.config.steps import SIDES, After, word_or_code
 from enginesmith.config.steps import Preprocess as Preprocess
 from enginesmith.config.targets import Target
+from enginesmith.core import formulas
 from enginesmith.core.errors import suggest
 from enginesmith.core.fields import (
     Code,
@@ -71,6 +72,8 @@ class Model(Section):
     """A submodule or method to deploy in place of `forward`, such as `backbone` or `forward_features`."""
     until: str | None = None
     """Stop `forward` after this submodule and deploy its result, such as a detector's `head`."""
+    noise: StrictBool | Annotated[int, Field(gt=0, le=MAX_SAMPLE_BYTES // 4)] = False
+    """Take the random numbers that the model draws from an input called `noise`: true (262,144 of them) or a count."""
     checkpoint: Location | None = None
     """Weights to load strictly: safetensors, or a plain, nested or Lightning file."""
     checkpoint_key: Text | None = None
@@ -78,7 +81,7 @@ class Model(Section):
     checkpoint_ignore: Annotated[list[str], OrOne] = []
     """Keys of the checkpoint (with wildcards) that only training used."""
     trust_checkpoint: bool = False
-    """Unpickle a checkpoint that holds more than tensors. That runs its code."""
+    """Unpickle a checkpoint that holds objects other than tensors, NumPy values and paths. That runs its code."""
     python_path: Annotated[list[Existing], OrOne] = []
     """Folders put first on the import path."""
 
@@ -104,16 +107,23 @@ class Model(Section):
 
 
 def _axis(size: Any) -> Any:
-    if isinstance(size, str) and size.isdigit():
-        size = int(size)
-    if not (type(size) is int and size > 0) and not (isinstance(size, str) and size.isidentifier()):
-        raise misfit(f"{size!r} is no size; give a positive number, or a name from `dims` for a dynamic one")
+    if isinstance(size, str) and formulas.is_valid(size := size.strip()):
+        size = "".join(size.split())
+        if formulas.names(size):
+            return size
+        size = formulas.value(size, {})
+    size = int(size) if isinstance(size, str) and size.isdecimal() else size
+    if not (type(size) is int and size > 0):
+        raise misfit(
+            f"{size!r} is no size; give a positive number, a name from `dims` for a dynamic one, or a formula of "
+            f"up to {formulas.LONGEST} characters such as height/2, 4*rows or length+1"
+        )
     return size
 
 
 class Input(Section):
     shape: list[Annotated[int | str, BeforeValidator(_axis)]]
-    """Numbers, and names from `dims`."""
+    """Numbers, names from `dims`, and formulas such as `height/2` (rounded down), `4*rows` or `length+1`."""
     dtype: Annotated[DType, one_of(DType)] = "float32"
     """The element type."""
     range: tuple[int | float, int | float] | None = None
@@ -249,7 +259,7 @@ class Blueprint(Section):
 
     model: Model
     inputs: dict[str, Input] = {}
-    """By `forward`'s parameter names (default: found from hub models and exported files)."""
+    """By `forward`'s parameters, with `pair.left` for a key and `levels.0` for an item (default: from the source)."""
     outputs: dict[str, str] = {}
     """Selects and renames outputs (default: all)."""
     dims: dict[str, Dim] = {}
@@ -318,17 +328,17 @@ class Config(Blueprint):
 
     def _check_sizes(self) -> None:
         for name, spec in self.inputs.items() if self.wrap.before != "image" else ():
-            for size in spec.shape:
-                if isinstance(size, str) and size not in self.dims:
+            for size in formulas.names(*spec.shape):
+                if size not in self.dims:
                     hint = suggest(size, self.dims) if self.dims else f"add dims: {{{size}: {{min: 1, max: 8}}}}"
                     raise misfit(f"the size '{size}' has no range in `dims`; {hint}", "inputs", name, "shape")
-            elements = math.prod(self.dims[size].max if isinstance(size, str) else size for size in spec.shape)
+            elements = math.prod(formulas.ends(size, self.dims)[1] for size in spec.shape)
             if elements * max(int(re.sub(r"\D", "", spec.dtype) or 8) // 8, 1) > MAX_SAMPLE_BYTES:
                 raise misfit("its largest sample is over the limit of 2 GiB; lower `dims`", "inputs", name, "shape")
         frames = math.prod(self.dims[size].max for size in ("batch", *SIDES) if size in self.dims)
         if self.wrap.before == "image" and 3 * 4 * frames > MAX_SAMPLE_BYTES:
             raise misfit("the largest batch of frames is over the limit of 2 GiB as floats; lower these", "dims")
-        used = {size for spec in self.inputs.values() for size in spec.shape if isinstance(size, str)}
+        used = {size for spec in self.inputs.values() for size in formulas.names(*spec.shape)}
         for name in self.dims if self.inputs else ():
             if name not in used and not self.wrap.before:
                 raise misfit("no input's shape has this size; use it in one, or remove it", "dims", name)

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from typing_extensions import Self
 
+from enginesmith.core import formulas
 from enginesmith.core.errors import EnginesmithError, brief, location
 from enginesmith.core.generation import Generation
 from enginesmith.core.targets import Dim
@@ -48,9 +49,11 @@ class TensorSpec(Record):
     dtype: str
     shape: list[int | str]
     range: tuple[int | float, int | float] | None = None
+    noise: bool = Field(False, exclude_if=lambda noise: not noise)
+    """It stands for the model's random numbers, and takes values from the standard normal distribution."""
 
     def at(self, point: Point) -> tuple[int, ...]:
-        return tuple(point[size] if isinstance(size, str) else size for size in self.shape)
+        return tuple(formulas.value(size, point) for size in self.shape)
 
 
 class Steps(Record):
@@ -88,7 +91,11 @@ class Signature(Record):
         """The size that counts samples: one called batch, or else one that leads every input."""
         leading = {spec.shape[0] if spec.shape else None for spec in self.inputs}
         only = leading.pop() if len(leading) == 1 else None
-        return "batch" if "batch" in self.dims else only if isinstance(only, str) else None
+        return "batch" if "batch" in self.dims else only if isinstance(only, str) and only.isidentifier() else None
+
+    @property
+    def has_formulas(self) -> bool:
+        return any(formulas.is_derived(size) for spec in self.inputs for size in spec.shape)
 
     def count(self, point: Point) -> int:
         """How many samples a call at these sizes holds."""
@@ -134,6 +141,14 @@ class Part(Record):
     """How far rounding alone moves them."""
 
 
+class Grid(Record):
+    """The values that a quantised tensor can take."""
+
+    low: float
+    high: float
+    step: float
+
+
 class Exported(Record):
     """The model as every later stage knows it."""
 
@@ -145,6 +160,8 @@ class Exported(Record):
     parts: dict[str, list[Part]] = {}
     quantiser: str | None = None
     """The first node that quantises, in a model that came quantised."""
+    learnt: list[Grid] = []
+    """Where a model was quantised in PyTorch. Its graph clips to the ends of each, and does not round."""
     classes: list[str] = []
     """Their names, where the model's source knows them."""
     stand_ins: list[str] = []

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from enginesmith.core import formulas
 from enginesmith.core.errors import ConfigError
 from enginesmith.core.records import Point, Signature, TensorSpec
 from enginesmith.core.targets import Dim
@@ -96,7 +97,9 @@ def generate(signature: Signature, point: Point, rng: np.random.Generator, kind:
     for spec in signature.inputs:
         shape, (low, high) = spec.at(point), bounds(spec)
         values: Any
-        if kind in ("low", "high"):
+        if spec.noise:
+            values = rng.standard_normal(shape)
+        elif kind in ("low", "high"):
             values = np.full(shape, low if kind == "low" else high)
         elif kind == "extremes":
             values = rng.choice([low, min(max(low, 0), high), high], shape)
@@ -105,8 +108,8 @@ def generate(signature: Signature, point: Point, rng: np.random.Generator, kind:
         else:
             values = rng.integers(int(low), int(high), shape, endpoint=True)
         inputs[spec.name] = array = np.asarray(values).astype(spec.dtype)
-        if kind == "low row" and array.ndim:
-            array[0] = low
+        if kind == "low row" and array.ndim and not spec.noise:
+            array[:1] = low
     return inputs
 
 
@@ -142,13 +145,23 @@ def describe(point: Point) -> str:
 def point_of(signature: Signature, inputs: Mapping[str, np.ndarray]) -> Point:
     """The named sizes of these inputs, which must have the signature's shapes."""
     point: Point = {}
+    derived: list[tuple[str, str, int]] = []
     for spec in signature.inputs:
         shape = inputs[spec.name].shape
         if len(shape) != len(spec.shape) or any(a != b for a, b in zip(spec.shape, shape) if isinstance(a, int)):
             raise ConfigError(f"input '{spec.name}' has shape {list(shape)}, and the model takes {spec.shape}")
         for name, size in zip(spec.shape, shape):
-            if isinstance(name, str) and point.setdefault(name, size) != size:
+            if formulas.is_derived(name):
+                derived.append((spec.name, str(name), size))
+            elif isinstance(name, str) and point.setdefault(name, size) != size:
                 raise ConfigError(f"'{name}' is {size} in input '{spec.name}' but {point[name]} elsewhere")
+    for owner, formula, size in derived:
+        for name in (name for name in formulas.names(formula) if name not in point):
+            seen = [(one, length) for _, one, length in derived if formulas.names(one) == [name]]
+            point[name] = formulas.solve(name, signature.dims[name], seen)
+        if (wanted := formulas.value(formula, point)) != size:
+            known = describe({name: point[name] for name in formulas.names(formula)})
+            raise ConfigError(f"'{formula}' is {size} in input '{owner}', and {known} makes it {wanted}")
     return point
 
 

@@ -43,11 +43,13 @@ def workload(signature: Signature, samples: Iterable[Sample], batches: Sequence[
     if batch is None:
         return [(base, saved)]
     dim, result = signature.dims[batch], []
-    for size in sorted({size for size in batches if size in dim.sizes} or {dim.min, *dim.opt, dim.max}):
+    smallest = dim.min or dim.multiple_of
+    for size in sorted({size for size in batches if size in dim.sizes} or {smallest, *dim.opt, dim.max}):
         inputs = dict(saved)
         for spec in signature.inputs:
-            for axis in (axis for axis, name in enumerate(spec.shape) if name == batch):
-                inputs[spec.name] = inputs[spec.name].take(np.arange(size) % base[batch], axis)
+            for axis, (now, wanted) in enumerate(zip(spec.at(base), spec.at(base | {batch: size}))):
+                if now != wanted:
+                    inputs[spec.name] = inputs[spec.name].take(np.arange(wanted) % now, axis)
         result.append((base | {batch: size}, inputs))
     return result
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from enginesmith import backends
 from enginesmith.backends import triton
-from enginesmith.core import storage
+from enginesmith.core import formulas, storage
 from enginesmith.core.errors import ConfigError, EnginesmithError, suggest
 from enginesmith.core.records import Report, Signature, Stored, TargetReport, TensorSpec
 from enginesmith.runtime import ranking
@@ -181,7 +181,7 @@ def _frame_notes(signature: Signature, server: str) -> list[str]:
     if not signature.steps.frames:
         return []
     shape = signature.inputs[0].shape
-    sizes = ", ".join(f"{size} {signature.dims[size]}" for size in shape if isinstance(size, str))
+    sizes = ", ".join(f"{size} {signature.dims[size]}" for size in formulas.names(*shape))
     notes = [f"the server does not refuse frames outside the sizes that were verified ({sizes})"] if sizes else []
     if server == "ovms":
         notes.append("send frames as RGB tensors: the server decodes JPEG and PNG to BGR, which gives wrong answers")

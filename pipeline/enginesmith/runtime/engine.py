@@ -97,6 +97,9 @@ class Engine:
 
     def _taken(self, inputs: Mapping[str, Any], names: Collection[str], taker: str) -> tuple[dict[str, Any], bool]:
         """The inputs in the engine's types, and whether any is on a GPU."""
+        last = self.inputs[-1]
+        if last.noise and isinstance(inputs, Mapping) and last.name not in inputs:
+            inputs = {**inputs, last.name: np.random.default_rng().standard_normal(last.at({}), np.float32)}
         if not isinstance(inputs, Mapping) or inputs.keys() != set(names):
             given = listing(inputs) if isinstance(inputs, Mapping) else f"a {type(inputs).__name__}"
             raise ConfigError(f"{taker} takes a dictionary of {listing(names, 20)}, and got {given or 'nothing'}")

@@ -54,7 +54,7 @@ def conclude(report: Report) -> None:
         report.reason = f"{failed[0].name}: {failed[0].reason}"
     report.status = "failed" if report.reason else "passed"
     report.format = max((PRECISIONS.get(target.precision, FP32).format for target in report.targets), default=1)
-    if report.state or any(dim.min == 0 for dim in report.dims.values()):
+    if report.state or report.signature.has_formulas or any(dim.min == 0 for dim in report.dims.values()):
         report.format = max(report.format, 2)
     report.stand_ins = list(dict.fromkeys(kind for target in report.targets for kind in target.stand_ins))
     ranked = by_latency(report.targets)

@@ -162,8 +162,8 @@ def _build(
     for name in (name for name, results in found.items() if results.reduction and results.reduction.cut_short):
         report.warnings.append(f"{name}: accuracy.search_seconds cut the search short, so the engine may vary")
     stored = output.StoredBundle(exported=known, prepared=prepared, config=config.model_dump(mode="json", fallback=str))
-    if report.steps.frames or report.steps.after or report.state:  # an older `bench` would misread their samples
-        stored.format = 2
+    if report.steps.frames or report.steps.after or report.state or report.signature.has_formulas:
+        stored.format = 2  # an older `bench` would misread their samples
     stored.write(path := run.cache.scratch / "bundle.json")
     done.files |= {name: one for bundle in done.bundles.values() for name, one in bundled(bundle).items()}
     done.files[output.BUNDLE] = path

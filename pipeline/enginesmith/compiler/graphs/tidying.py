@@ -47,7 +47,9 @@ def simplify(model: ir.Model, fuse: bool = False) -> None:
         )
         if node.op_type.endswith("QuantizeLinear") or (large and heavy):
             return False
-        return True if heavy and node.op_type in _SHRINKING and len(node.outputs) == 1 else None
+        rounds = node.op_type in _ROUNDING and node.inputs[0] is not None and len(node.inputs[0].uses()) == 1
+        rounds = rounds and nodes.sizes(node.inputs[0]) == nodes.sizes(node.outputs[0])
+        return True if heavy and (node.op_type in _SHRINKING or rounds) and len(node.outputs) == 1 else None
 
     _fold_static_sizes(model)
     placed = {value.name: node.metadata_props for node in nodes.walk(model) for value in node.outputs}
@@ -95,6 +97,7 @@ _PRODUCTS = ("Conv", "ConvTranspose", "Gemm")
 # Operators whose result is no larger than their inputs, so that folding them over weights costs no space.
 _SHRINKING = {"Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Concat"}
 _SHRINKING |= {"Neg", "Sqrt", "ReduceL2", "ReduceMean"}
+_ROUNDING = {"Div", "Round", "Mul", "Clip", "Max", "Min"}  # what a model does to put its weights on a grid
 
 
 def keep_locations(model: ir.Model, root: str = "") -> None:

@@ -123,7 +123,7 @@ def _from_npz(path: Path, signature: Signature, labelled: bool) -> Iterator[Item
                 marks = _label_keys(names, signature)
                 keys = _named({name: name for name in names if name not in marks}, signature, convert=str)
                 unread = [name for name in names if name not in (*keys.values(), *marks)]
-                columns = [_npy_rows(archive, str(keys[spec.name]), spec.shape) for spec in signature.inputs]
+                columns = [_npy_rows(archive, str(keys[one.name]), one.shape) for one in signature.inputs[: len(keys)]]
                 answers = None
                 if marks and labelled:
                     if len(marks) > 1:
@@ -237,7 +237,7 @@ def _array(value: Any) -> np.ndarray:
 
 
 def _named(given: Any, signature: Signature, convert: Any = _array) -> dict[str, Any]:
-    names = [spec.name for spec in signature.inputs]
+    names = [spec.name for spec in signature.inputs if not spec.noise]
     if not isinstance(given, Mapping):
         given = dict(zip(names, given if isinstance(given, tuple | list) and len(names) > 1 else [given]))
     elif len(given) == len(names) == 1:

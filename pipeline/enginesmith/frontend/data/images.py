@@ -13,6 +13,7 @@ from PIL import ExifTags, Image, ImageOps
 
 from enginesmith.config.schema import Preprocess
 from enginesmith.config.steps import FRAME
+from enginesmith.core import formulas
 from enginesmith.core.errors import ConfigError, EnginesmithError, brief, listing
 from enginesmith.core.records import Signature, TensorSpec
 from enginesmith.core.samples import Arrays, corner
@@ -127,7 +128,7 @@ def takes_frames(signature: Signature, recipe: Preprocess | None) -> bool:
 
 def frame_size(size: Size, signature: Signature) -> Size:
     """The nearest that an engine which takes frames accepts, in the same proportions as far as `dims` allows."""
-    allowed = [signature.dims[s].sizes if isinstance(s, str) else [s] for s in signature.inputs[0].shape[1:3]]
+    allowed = [formulas.allowed(side, signature.dims) for side in signature.inputs[0].shape[1:3]]
     least, most = ([sizes[end] / side for sizes, side in zip(allowed, size)] for end in (0, -1))
     scale = min(max(1, *least), *most)
     height, width = (min(sizes, key=lambda one: abs(one - side * scale)) for sizes, side in zip(allowed, size))

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from enginesmith.config.steps import Preprocess
-from enginesmith.core import host
+from enginesmith.core import formulas, host
 from enginesmith.core.errors import ConfigError, EnginesmithError, brief
 from enginesmith.core.records import Record, Signature, Stored
 from enginesmith.core.samples import Arrays
@@ -55,7 +55,7 @@ class Texts:
     def __init__(self, folder: Path, settings: Tokenising, signature: Signature) -> None:
         self.tokenizer = tokenizer_in(folder)
         size = next(spec for spec in signature.inputs if spec.name == "input_ids").shape[1]
-        self._settings, self.lengths = settings, signature.dims[size].sizes if isinstance(size, str) else [size]
+        self._settings, self.lengths = settings, formulas.allowed(size, signature.dims)
         self.tokenizer.no_padding()
         self.tokenizer.enable_truncation(self.lengths[-1], direction=settings.truncation_side)
 

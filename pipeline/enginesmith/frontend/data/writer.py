@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -152,6 +153,10 @@ class Writer:
             given = self._preprocessed(contents, "texts", origin)
         inputs = {}
         for spec in self.signature.inputs:
+            if spec.noise:  # the same for the same sample, so that repeats are still found
+                seed = zlib.crc32(b"".join(x.tobytes() for x in inputs.values()))
+                inputs[spec.name] = np.random.default_rng(seed).standard_normal(spec.at({}), np.float32)
+                continue
             if spec.name not in given:
                 raise ConfigError(
                     f"data: the preprocessing gives nothing for input '{spec.name}'; use data.preprocess.factory"
@@ -163,8 +168,9 @@ class Writer:
                 raise ConfigError(
                     f"{origin}: input '{spec.name}' holds NaN, infinity or values that are not {spec.dtype}"
                 )
-            low, high = self.extents.get(spec.name, (np.inf, -np.inf))
-            self.extents[spec.name] = (min(low, float(cast.min())), max(high, float(cast.max())))
+            if cast.size:
+                low, high = self.extents.get(spec.name, (np.inf, -np.inf))
+                self.extents[spec.name] = (min(low, float(cast.min())), max(high, float(cast.max())))
         for row, content in enumerate(contents):
             parts = [array[row] if self.by_row else array for array in inputs.values()]
             if role != "evaluation":

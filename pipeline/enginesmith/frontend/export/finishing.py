@@ -12,7 +12,10 @@ from onnx_ir.passes import common
 
 from enginesmith.backends.onnxruntime import driver as onnxruntime
 from enginesmith.compiler.graphs import files, nodes, tidying
+from enginesmith.compiler.graphs.builder import Builder
 from enginesmith.compiler.rewrites.driver import make_runnable
+from enginesmith.compiler.support import ranges
+from enginesmith.core import formulas
 from enginesmith.core.errors import EnginesmithError, brief, location
 from enginesmith.core.records import Signature, TensorSpec
 from enginesmith.core.samples import Sample
@@ -32,7 +35,8 @@ def name_ports(model: ir.Model, signature: Signature, output_names: list[str]) -
     symbols: dict[str, int | str] = {}
     for index, value in enumerate(graph.inputs):
         spec = specs[value.name] if by_name else signature.inputs[index]
-        symbols |= {str(old): new for old, new in zip(value.shape or (), spec.shape) if not isinstance(old, int)}
+        written = [f"({formulas.in_python(str(one))})" if formulas.is_derived(one) else one for one in spec.shape]
+        symbols |= {str(old): new for old, new in zip(value.shape or (), written) if not isinstance(old, int)}
         value.name, value.shape = spec.name, shape_of(spec, signature)
     for node in nodes.walk(model):
         for value in node.outputs:
@@ -69,8 +73,42 @@ def _renamed(size: Any, symbols: dict[str, int | str]) -> Any:
 
 
 def shape_of(spec: TensorSpec, signature: Signature) -> ir.Shape:
-    fixed = {name: dim.min for name, dim in signature.dims.items() if dim.min == dim.max}
-    return ir.Shape([fixed.get(size, size) if isinstance(size, str) else size for size in spec.shape])
+    def written(size: Any) -> Any:
+        low, high = formulas.ends(size, signature.dims)
+        return low if low == high else f"({formulas.in_python(size)})" if formulas.is_derived(size) else size
+
+    return ir.Shape(list(map(written, spec.shape)))
+
+
+def _fix_lengths(model: ir.Model, signature: Signature) -> bool:
+    """A length that the data cannot raise above its least, as `bincount`'s where the labels' `range` is known."""
+    raised = [
+        node
+        for node in model.graph
+        if node.op_type == "Max" and nodes.sizes(node.outputs[0]) == [] and any(map(nodes.is_constant, node.inputs))
+        if nodes.is_tensor(node.outputs[0], ir.DataType.INT64) and _is_only_a_length(node.outputs[0])
+    ]
+    if raised:
+        ranges.note_ranges(model, signature)
+    fixed = [(node, span.ends) for node in raised if (span := ranges.span_of(node.outputs[0]))]
+    for node, (low, high) in fixed:
+        if low == high:
+            g = Builder(model, node)
+            g.replace(node, g.constant(int(low)))
+    return any(low == high for _, (low, high) in fixed)
+
+
+def _is_only_a_length(value: ir.Value) -> bool:
+    """So that a value outside `range` ends in a runtime's error, and never in another answer."""
+
+    def reads_as_length(node: ir.Node, index: int) -> bool:
+        if (node.op_type, index) in (("Expand", 1), ("ConstantOfShape", 0), ("Reshape", 1)):
+            return True
+        return node.op_type in ("Reshape", "Gather", "Cast", "Unsqueeze", "Concat") and _is_only_a_length(
+            node.outputs[0]
+        )
+
+    return not value.is_graph_output() and all(reads_as_length(*use) for use in value.uses())
 
 
 def finish(model: ir.Model, signature: Signature) -> None:
@@ -79,6 +117,8 @@ def finish(model: ir.Model, signature: Signature) -> None:
     if signature.generation:
         _read_sizes_first(model)
     tidying.simplify(model, fuse=True)
+    if _fix_lengths(model, signature):
+        tidying.simplify(model)
     common.RemoveUnusedNodesPass()(model)
     name_ports(model, signature, names)
     for value in [value for value in model.graph.inputs if not nodes.is_used(value)]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from enginesmith.core import storage
 from enginesmith.core.errors import ConfigError, EnginesmithError, brief, suggest
 from enginesmith.core.records import Exported, Repair
 from enginesmith.core.samples import Arrays, shape_points
-from enginesmith.frontend.export import finishing, lookups
+from enginesmith.frontend.export import finishing, lookups, noise_nodes
 from enginesmith.frontend.export.streams import references_for
 from enginesmith.frontend.sources import ranges
 from enginesmith.frontend.sources.base import DEFAULT_BATCH, Source
@@ -58,8 +59,11 @@ class OnnxSubject:
             raise ConfigError(f"outputs.{name}: {path.name} has no such output; {suggest(name, known)}")
         self.selection = config.outputs or {name: name for name in known}
         self.repairs = [Repair(name="invalid file", detail=detail) for detail in legacy_files.modernise(self.model)]
+        for spec in (spec for spec in self.signature.inputs if spec.noise):
+            noise_nodes.read_input(self.model, spec)
         try:
-            self._session = onnxruntime.open_graph(path)
+            with files.temporary(self.model) if config.model.noise else contextlib.nullcontext(path) as reference:
+                self._session = onnxruntime.open_graph(reference)
         except Exception as error:  # the nearest thing to a reference is then the mended file
             mended = self.model.clone()
             if not make_runnable(mended) and not self.repairs:
@@ -72,7 +76,7 @@ class OnnxSubject:
         self.source.warnings += ranges.widen(self.signature, lookups.rows_indexed(self.model), self.run)
 
     def _check_inputs(self) -> None:
-        given = {spec.name: spec for spec in self.signature.inputs}
+        given = {spec.name: spec for spec in self.signature.inputs if not spec.noise}
         for name, declared in self.source.inputs.items():
             if name not in given:
                 raise ConfigError(f"inputs: the file also takes '{name}'; add it, or leave `inputs` out")
@@ -101,7 +105,7 @@ class OnnxSubject:
 
 def export(subject: OnnxSubject, options: Export, max_error: float | dict[str, float] | None, folder: Path) -> Exported:
     model, signature = subject.model, subject.signature
-    _refuse_randomness(model)
+    noise_nodes.refuse(model)
     references = references_for(subject, signature, folder)
     references.gather(shape_points(signature.dims), subject.weight_count())
 
@@ -129,13 +133,3 @@ def export(subject: OnnxSubject, options: Export, max_error: float | dict[str, f
         warnings=[*subject.source.warnings, *references.warnings],
         weights_hash=subject.weights_hash(),
     )
-
-
-def _refuse_randomness(model: ir.Model) -> None:
-    for node in nodes.walk(model):
-        training = node.op_type == "Dropout" and any(nodes.integers(nodes.operand(node, 2)) or ())
-        if training or node.op_type.startswith(("Random", "Bernoulli", "Multinomial")):
-            raise EnginesmithError(
-                f"{nodes.source_of(node) or f'node {node.name}'}: {node.op_type} is random, and no engine can "
-                "reproduce that. Export in eval mode, or pass the random numbers in as an input"
-            )

@@ -15,9 +15,10 @@ import sympy
 import torch
 from torch.export import exported_program
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, ShapeEnv
+from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.printers import PythonPrinter
 
-from enginesmith.core import packages, usercode
+from enginesmith.core import formulas, packages, usercode
 from enginesmith.core.errors import EnginesmithError
 from enginesmith.core.records import Point, Signature
 from enginesmith.core.targets import Dim
@@ -85,7 +86,8 @@ class Guards:
         pairs = [(n, size) for spec, x in zip(signature.inputs, tensors) for n, size in zip(spec.shape, x.shape)]
         symbolic = [(name, size.node) for name, size in pairs if isinstance(size, torch.SymInt)]
         self.names = {node._expr: str(name) for name, node in symbolic}
-        self.named = {symbol: sympy.Symbol(name, integer=True) for symbol, name in self.names.items()}
+        symbols = {name: sympy.Symbol(name, integer=True) for name in self.dims}
+        self.named = {symbol: formulas.value(size, symbols, FloorDiv) for symbol, size in self.names.items()}
         self.env = symbolic[0][1].shape_env if symbolic else None
 
     def conditions(self) -> Iterator[tuple[Any, str | None]]:
@@ -97,10 +99,11 @@ class Guards:
         return ((condition, line) for condition, line in lines.items() if condition.free_symbols)
 
     def refuse_frozen(self) -> None:
-        for symbol, name in self.names.items():
+        for symbol, size in self.names.items():
+            name = formulas.names(size)[0]
             if (value := self.env.replace(symbol)).is_number:  # type: ignore[union-attr]
                 lines = (line for c, line in self.conditions() if c.is_Equality and name in map(str, c.free_symbols))
-                raise frozen(name, f"{name} = {value}", [None, *filter(None, lines)][-1])
+                raise frozen(name, f"{size} = {value}", [None, *filter(None, lines)][-1])
 
     def suspects(self) -> list[Suspect]:
         """For each guard that some allowed size breaks, the smallest such point and a large one."""

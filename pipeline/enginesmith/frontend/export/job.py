@@ -14,7 +14,8 @@ import torch
 
 from enginesmith.compiler.graphs import files, tidying
 from enginesmith.config.schema import Export
-from enginesmith.core.errors import EnginesmithError
+from enginesmith.core import formulas
+from enginesmith.core.errors import EnginesmithError, brief, listing
 from enginesmith.core.records import Exported, Point, Repair, Signature, Skeleton
 from enginesmith.core.samples import Arrays, corner, generate, shape_points
 from enginesmith.frontend.export import finishing, guards, probe, purity, refusals, routes, skeleton
@@ -24,6 +25,7 @@ from enginesmith.frontend.export.streams import references_for
 from enginesmith.frontend.sources.subject import Subject
 from enginesmith.jobs import workers
 from enginesmith.measure.comparison import Miss
+from enginesmith.measure.parity import largest_error
 
 _RETRACES = 2
 Captured = tuple[routes.Doubts, set[tuple[str, int]], str | None]  # with the data-sized axes and the first quantiser
@@ -42,7 +44,7 @@ def export(subject: Subject, options: Export, max_error: float | dict[str, float
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
     with (
         workers.meanwhile(functools.partial(capture, order[0], _traceable(signature))) as first,
-        workers.meanwhile(lambda: purity.check(subject, fresh, first_call, later_calls)) as refuse_impure,
+        workers.meanwhile(lambda: purity.check(subject, fresh, seen, first_call, later_calls)) as refuse_impure,
     ):
         torch.set_num_threads(max(threads - 2, 1))
         try:
@@ -81,7 +83,8 @@ def described(
     weights_hash: str,
     warnings: list[str],
 ) -> Exported:
-    source = subject.source
+    source, (widened, notes) = subject.source, _widened(subject, references)
+    repairs, warnings = [*widened, *repairs], [*notes, *warnings]
     return Exported(
         signature=subject.signature,
         route=route,
@@ -89,11 +92,29 @@ def described(
         noise=references.noise,
         parts=references.parts,
         quantiser=quantiser,
+        learnt=subject.widening.grids,
         classes=source.classes,
         stand_ins=["weights"] if source.stand_in else [],
         warnings=[*filter(None, [source.stand_in]), *source.warnings, *references.warnings, *warnings],
         weights_hash=weights_hash,
     )
+
+
+def _widened(subject: Subject, references: References) -> tuple[list[Repair], list[str]]:
+    """What the report says of a model that came in a narrow type."""
+    if not (found := subject.widening.found):
+        return [], []
+    samples = [sample for sample in references.samples if sample.kind == "random"]
+    try:
+        with subject.widening.undone():
+            pairs = [(subject.run(sample.inputs), sample.outputs) for sample in samples]
+        far = max(largest_error(own[name].astype(x.dtype), x) for own, wide in pairs for name, x in wide.items())
+        distance = f"the original differs from that by up to {far:.2g} of an output's largest value"
+    except Exception as error:
+        distance = f"the original does not run on this CPU, so the two were not compared ({brief(error, 100)})"
+    note = f"the model computes in {listing(found)}, and its reference is the same model widened to FP32; {distance}"
+    repairs = [Repair(name="widened", detail=f"{kind} became FP32", source=line) for kind, line in found.items()]
+    return repairs, [note.replace("in quantised", "with quantised")]
 
 
 def calls(signature: Signature) -> list[tuple[Point, Arrays]]:
@@ -179,8 +200,11 @@ def _traceable(signature: Signature, point: Point | None = None) -> Point:
     """An example of size 1 would broadcast, and so pass for a fixed size."""
     point = point or corner(signature.dims, "opt")
     point = point | {"past": 2, "length": 2} if signature.generation else point  # which fit any max_length
-    above = {name: next((one for one in dim.sizes if one > 1), dim.max) for name, dim in signature.dims.items()}
-    return {name: size if size > 1 else above[name] for name, size in point.items()}
+    for size in dict.fromkeys(size for spec in signature.inputs for size in spec.shape):
+        for name in formulas.names(size):
+            larger = (point | {name: one} for one in signature.dims[name].sizes if one >= point[name])
+            point = next((one for one in larger if formulas.value(size, one) > 1), point)
+    return point
 
 
 def _try_route(

@@ -36,6 +36,8 @@ class Observed:
     constants: dict[str, list[Any]] = field(default_factory=dict)
     """By line, the Python values read from tensors that do not depend on the input, such as a flag in a buffer."""
     files: set[str] = field(default_factory=set)
+    functions: set[Any] = field(default_factory=set)
+    """Those of torch that were called."""
     steps: list[tuple[str | None, float]] = field(default_factory=list)
     """Each operation's line and the sum of its result."""
 
@@ -50,6 +52,7 @@ class _Watcher(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "")
+        self.seen.functions.add(func)
         tainted = any(x in self.tainted or x._base in self.tainted for x in _tensors((args, kwargs)))
         if (name in TO_PYTHON or name in TO_NUMPY) and (line := usercode.current_line()):
             if tainted and (escape := Escape(name, line, self._module())) not in self.seen.escapes:
@@ -105,4 +108,4 @@ def combine(first: Observed, second: Observed) -> Observed:
     escapes = list(dict.fromkeys(first.escapes + second.escapes))
     varying = {escape.line for escape in escapes}
     constants = {k: v for k, v in first.constants.items() if v == second.constants.get(k) and k not in varying}
-    return Observed(escapes, constants, first.files | second.files)
+    return Observed(escapes, constants, first.files | second.files, first.functions | second.functions)

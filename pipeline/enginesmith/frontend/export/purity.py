@@ -11,25 +11,25 @@ import torch
 
 from enginesmith.core.errors import EnginesmithError, listing
 from enginesmith.core.samples import Arrays
-from enginesmith.frontend.export import probe
+from enginesmith.frontend.export import probe, signs
 from enginesmith.frontend.export.state import Snapshot
 from enginesmith.frontend.sources.subject import Subject, seed
 from enginesmith.measure.parity import largest_error
 
-_SAME = 1e-5
+_SAME, _SAME_BUT_FOR_ORDER = 1e-5, 1e-3
 _REPEATS = 24  # for a model that draws random numbers and so far gave the same result
 
 
-def check(subject: Subject, fresh: Snapshot, inputs: Arrays, others: list[Arrays]) -> None:
+def check(subject: Subject, fresh: Snapshot, seen: probe.Observed, inputs: Arrays, others: list[Arrays]) -> None:
     """Call the model on `inputs` from its fresh state, under other seeds, and after other calls."""
 
     def start(number: int = 0) -> None:
         fresh.restore()
         seed(number)
 
-    def differs() -> bool:
+    def differs(limit: float = _SAME) -> bool:
         again = subject.run(inputs)
-        return again.keys() != first.keys() or any(largest_error(again[name], first[name]) > _SAME for name in first)
+        return again.keys() != first.keys() or any(largest_error(again[name], first[name]) > limit for name in first)
 
     start()
     before = _generators()
@@ -40,8 +40,12 @@ def check(subject: Subject, fresh: Snapshot, inputs: Arrays, others: list[Arrays
             raise EnginesmithError(
                 f"{_parting(subject, inputs, start, lambda n=number: start(n))}: the model gives another result each "  # type: ignore[misc]
                 "time for the same input, so it is random or reads something outside itself. No engine can reproduce "
-                "that. Switch it off in eval mode, or pass the random numbers in as an input"
+                "that. Switch it off in eval mode, or set model.noise: true, which makes PyTorch's random numbers "
+                "an input"
             )
+
+    if seen.functions & signs.VECTORS.keys():
+        signs.check(lambda: differs(_SAME_BUT_FOR_ORDER))
 
     def age() -> None:
         start()

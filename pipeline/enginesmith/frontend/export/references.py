@@ -122,7 +122,7 @@ class References:
             point |= {signature.batch: signature.dims[signature.batch].sizes[:8][-1]} if signature.batch else {}
             fewest = min(math.prod(spec.at(point)) for spec in wide)
             work = sum(math.prod(spec.at(point)) for spec in signature.inputs) * max(weights, 1000)
-            calls = max(calls, min(_INTEGERS // fewest, _MOST_CALLS, int(MOST_WORK // work)))
+            calls = max(calls, min(_INTEGERS // max(fewest, 1), _MOST_CALLS, int(MOST_WORK // work)))
         alike, stored = collections.defaultdict(list), 0
         for _ in range(calls):
             if sample := self._steady(point):

@@ -23,7 +23,7 @@ from torch._export import utils
 from torch.onnx._internal.exporter import _registration, _schemas
 
 from enginesmith.compiler.graphs import nodes
-from enginesmith.core import usercode
+from enginesmith.core import formulas, usercode
 from enginesmith.core.errors import EnginesmithError
 from enginesmith.core.records import Point, Repair
 from enginesmith.core.samples import generate
@@ -94,16 +94,15 @@ def warm_exporter() -> None:
 def dynamo(subject: Subject, seen: Observed, point: Point, route: str, opset: int) -> tuple[ir.Model, Doubts]:
     signature = subject.signature
     session = Session(subject, seen, repairs.ALWAYS if route == "plain" else repairs.ALL)
-    hints = {
-        n: torch.export.Dim.AUTO(min=dim.min, max=dim.max) for n, dim in signature.dims.items() if dim.min < dim.max
-    }
+    ends = {size: formulas.ends(size, signature.dims) for spec in signature.inputs for size in spec.shape}
+    hints = {size: torch.export.Dim.AUTO(min=low, max=high) for size, (low, high) in ends.items() if low < high}
     shapes = tuple(
         {axis: hints[size] for axis, size in enumerate(spec.shape) if size in hints} for spec in signature.inputs
     )
     example = subject.tensors(generate(signature, point, np.random.default_rng(0)))
     oblivious = torch.fx.experimental._config.patch(backed_size_oblivious=True)
     with torch.no_grad(), oblivious, _without_repeats(), guards.without_input_checks():
-        with guards.user_lines():
+        with guards.user_lines(), repairs.sparse.stand_ins(subject.model):
             traced = Traced(subject, session, route == "padded")
             program = torch.export.export(traced, example, dynamic_shapes=(shapes,), strict=False)
         session.guards.refuse_frozen()

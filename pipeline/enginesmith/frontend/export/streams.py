@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from enginesmith.backends.streams import Stream, without_state
+from enginesmith.core import formulas
 from enginesmith.core.errors import ConfigError, EnginesmithError, suggest
 from enginesmith.core.records import Point, Signature
 from enginesmith.core.samples import Arrays, Sample, corner, describe, generate, point_of, within
@@ -86,7 +87,7 @@ class StreamReferences(References):
             if output not in outputs:
                 raise ConfigError(f"state.{name}.from: the model has no output '{output}'; {suggest(output, outputs)}")
             got, spec = outputs[output], specs[name]
-            free = [isinstance(size, str) and size not in frames.dims for size in spec.shape]
+            free = [not frames.dims.keys() >= set(formulas.names(size)) for size in spec.shape]
             fits = all(grows or a == b for grows, a, b in zip(free, got.shape, inputs[name].shape))
             if got.dtype != spec.dtype or got.ndim != len(free) or not fits:
                 raise ConfigError(

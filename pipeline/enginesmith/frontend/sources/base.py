@@ -8,12 +8,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from enginesmith.config.schema import Blueprint, Input, Preprocess
+from enginesmith.core import formulas
 from enginesmith.core.errors import ConfigError, EnginesmithError, brief, suggest
 from enginesmith.core.records import Signature, TensorSpec
 from enginesmith.core.samples import Arrays
 from enginesmith.core.targets import Dim
 
 DEFAULT_BATCH = Dim(min=1, max=8)
+NOISE, _NOISE_VALUES = "noise", 1 << 18
 # By the class of an exception in the chain, the most telling first. urllib, httpx and huggingface_hub raise these.
 _HUB_CAUSES = {
     "OfflineModeIsEnabled": "the files are not in the cache, and HF_HUB_OFFLINE forbids a download",
@@ -75,7 +77,7 @@ class Source:
             dtype = given.dtype if "dtype" in given.model_fields_set else found.dtype
             bounds = given.range or (found.range if found.dtype == dtype else None)
             specs.append(TensorSpec(name=name, dtype=dtype, shape=given.shape, range=bounds))
-        named = dict.fromkeys(size for spec in specs for size in spec.shape if isinstance(size, str))
+        named = dict.fromkeys(size for spec in specs for size in formulas.names(*spec.shape))
         for name in config.dims.keys() - named.keys():
             raise ConfigError(f"dims.{name}: no input has this size; {suggest(name, named)}")
         dims = config.dims | {name: self.dims.get(name) for name in named if name not in config.dims}
@@ -83,6 +85,13 @@ class Source:
             raise ConfigError(
                 f"dims: the model's size '{name}' needs a range; add dims: {{{name}: {{min: 1, max: 8}}}}"
             )
+        if wrong := formulas.misfit({spec.name: spec.shape for spec in specs}, dims):  # type: ignore[arg-type]
+            raise ConfigError("inputs.{}.shape: {}".format(*wrong))
+        if count := config.model.noise:
+            if NOISE in inputs:
+                raise ConfigError(f"inputs.{NOISE}: model.noise adds an input of that name; rename or remove this one")
+            shape = [_NOISE_VALUES if count is True else count]
+            specs.append(TensorSpec(name=NOISE, dtype="float32", shape=shape, range=(-6, 6), noise=True))
         state = {name: getattr(one, "from") for name, one in config.state.items()}
         return Signature.model_validate({"inputs": specs, "dims": dims, "state": state})
 

@@ -18,6 +18,13 @@ from enginesmith.frontend.sources import averaged
 from enginesmith.frontend.sources.averaged import Weights, bare
 
 _TRAINING_STATE = re.compile(r"optim|scheduler|scaler|^callbacks|^loops|rng|^amp$", re.IGNORECASE)
+_PATHS = ("PosixPath", "WindowsPath", "PurePosixPath", "PureWindowsPath")
+_HARMLESS = (  # under the names that each release pickles them by
+    *(f"{home}.{name}" for home in ("pathlib", "pathlib._local") for name in _PATHS),
+    *(f"numpy.{home}.multiarray.{name}" for home in ("core", "_core") for name in ("scalar", "_reconstruct")),
+    "numpy.dtype",
+    "numpy.ndarray",
+)
 
 
 def load_into(module: torch.nn.Module, path: Path, options: Model) -> list[str]:
@@ -73,13 +80,22 @@ def _passed_over(others: dict[str, Weights], path: Path) -> list[str]:
     return []
 
 
+class _Unread:
+    """Stands for a path or a NumPy value. Only tensors are wanted, so nothing is made from what the file says."""
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    __setstate__ = __init__
+
+
 def _read(path: Path, trusted: bool) -> Any:
     try:
         if path.suffix.lower() == ".safetensors":
             from safetensors.torch import load_file
 
             return load_file(path)
-        with torch.serialization.safe_globals([argparse.Namespace]):
+        with torch.serialization.safe_globals([argparse.Namespace, *((_Unread, name) for name in _HARMLESS)]):
             return torch.load(path, map_location="cpu", weights_only=not trusted)
     except Exception as error:
         if isinstance(error, pickle.UnpicklingError) and (held := re.search(r"GLOBAL (\S+)", str(error))):

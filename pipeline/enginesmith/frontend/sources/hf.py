@@ -9,7 +9,7 @@ import torch
 
 from enginesmith.config.schema import Blueprint, Input
 from enginesmith.config.steps import Embedding
-from enginesmith.core import host
+from enginesmith.core import formulas, host
 from enginesmith.core.errors import EnginesmithError, listing
 from enginesmith.core.records import Signature
 from enginesmith.core.samples import Arrays
@@ -137,7 +137,7 @@ def _text(source: Source, name: str, location: dict[str, Any], parameters: Any, 
     def convert(texts: list[Any], signature: Signature) -> Arrays:
         texts = [embedder.prepared(text) for text in texts] if embedder else texts
         size = next(spec for spec in signature.inputs if spec.name == "input_ids").shape[1]
-        allowed = signature.dims[size].sizes if isinstance(size, str) else range(size, size + 1)
+        allowed = formulas.allowed(size, signature.dims)
         needed = max(map(len, tokenizer(texts, truncation=True, max_length=allowed[-1])["input_ids"]))
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         length = next(length for length in allowed if length >= needed)
@@ -169,7 +169,7 @@ def image_preprocessor(processor: Any) -> Preprocessor:
     def convert(images: list[Any], signature: Signature) -> Arrays:
         pixels = processor(images, return_tensors="pt")["pixel_values"]
         sides = next(spec for spec in signature.inputs if spec.name == "pixel_values").shape[-2:]
-        allowed = [signature.dims[side].sizes if isinstance(side, str) else [side] for side in sides]
+        allowed = [formulas.allowed(side, signature.dims) for side in sides]
         fitted = [min(sizes, key=lambda size: abs(size - have)) for sizes, have in zip(allowed, pixels.shape[-2:])]
         if fitted != list(pixels.shape[-2:]):
             pixels = torch.nn.functional.interpolate(pixels, fitted, mode="bilinear", antialias=True)

@@ -13,6 +13,7 @@ import cloudpickle
 import torch
 
 from enginesmith.core.errors import ConfigError, brief
+from enginesmith.frontend.sources import nesting
 
 
 def load(file: str) -> Any:
@@ -29,7 +30,8 @@ def settings(module: Any, examples: Any, keys: dict[str, Any], folder: Path) -> 
         raise ConfigError(
             f"deploy: the module cannot be pickled ({brief(error, 200)}); name its factory in a config"
         ) from error
-    named = _named(module, examples) if examples is not None else {}
+    given = _named(module, examples) if examples is not None else {}
+    named = dict(leaf for name, value in given.items() for leaf in nesting.flattened(name, value))
     tensors = {name: torch.as_tensor(value) for name, value in named.items() if hasattr(value, "__array__")}
     model = {
         "source": f"{__name__}:load",

@@ -7,7 +7,6 @@ import copy
 import dataclasses
 import hashlib
 import importlib
-import inspect
 import operator
 import random
 import sys
@@ -19,11 +18,14 @@ import torch
 
 from enginesmith.config.schema import HUBS, Blueprint
 from enginesmith.core import host, usercode
-from enginesmith.core.errors import ConfigError, EnginesmithError, listing, suggest
+from enginesmith.core.errors import ConfigError, EnginesmithError, suggest
 from enginesmith.core.samples import Arrays, corner, generate
 from enginesmith.frontend.sources import checkpoints, factory, random_weights, ranges, saved, tables, ultralytics
 from enginesmith.frontend.sources.base import Source
+from enginesmith.frontend.sources.calling import Call
+from enginesmith.frontend.sources.noise import Noise
 from enginesmith.frontend.sources.on_cpu import OnCpu
+from enginesmith.frontend.sources.widening import Widening
 from enginesmith.frontend.wrap import functions, plan
 from enginesmith.measure.parts import ROUNDING
 
@@ -42,6 +44,7 @@ def load_source(config: Blueprint, on_cpu: OnCpu) -> Source:
     model = config.model
     sys.path[:0] = map(str, model.python_path)
     seed(0)
+    torch.compiler.set_stance("force_eager")  # the reference is eager, whatever the model compiles
     try:
         if model.kind in HUBS:
             source = importlib.import_module(f"enginesmith.frontend.sources.{model.kind}").load(
@@ -81,17 +84,17 @@ class Subject(torch.nn.Module):
         self.plan = plan.make(config, self.source)
         self.signature, wrap = self.plan.exported, config.wrap
         self.wrap_before, self.wrap_after = None, functions.after(wrap)
-        self.parameter_names = [spec.name for spec in self.signature.inputs]
+        parameters = [spec.name for spec in self.signature.inputs if not spec.noise]
         if wrap.before not in (None, "image"):
             wanted, spatial = config.inputs or self.source.inputs, bool(wrap.step and wrap.step.is_spatial)
             if not wanted:
                 raise ConfigError("inputs: give each parameter of forward(), which is what wrap.before returns")
-            self.wrap_before, self.parameter_names = functions.Before(str(wrap.before), wanted, spatial), list(wanted)
+            self.wrap_before, parameters = functions.Before(str(wrap.before), wanted, spatial), list(wanted)
         self.model = self.source.module
         self.method, self.until = config.model.method, config.model.until
         self.selection = config.outputs
-        self.call_args = self.source.call_args | config.model.call_args
-        self.by_position = self._match_parameters()
+        self.widening = Widening(self.model)
+        self.call = Call(self.entry(), parameters, self.source.call_args | config.model.call_args, self.model)
         self.training = False
         self.output_names: list[str] = []
         if ranges.unbounded(self.signature):
@@ -121,41 +124,15 @@ class Subject(torch.nn.Module):
                 f"model.method: the model has no '{self.method}'; {suggest(self.method, known)}"
             ) from None
 
-    def _match_parameters(self) -> bool:
-        """Whether inputs go by position, as they must for *args, and may for torch's own layers."""
-        function = getattr(self.entry(), "forward", self.entry())
-        names = self.parameter_names
-        if hasattr(function, "schema"):
-            return not set(names) <= {argument.name for argument in function.schema.arguments}
-        if isinstance(self.model, saved.Program):
-            parameters = {name: inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in self.model.names}
-        else:
-            parameters = dict(inspect.signature(function).parameters)
-        kinds = {parameter.kind.name for parameter in parameters.values()}
-        if "POSITIONAL_ONLY" in kinds:
-            return True
-        if not set(names) <= parameters.keys() and (
-            "VAR_POSITIONAL" in kinds or function.__module__.startswith("torch.")
-        ):
-            return True
-        required = [name for name, p in parameters.items() if p.default is p.empty and "VAR" not in p.kind.name]
-        absent = [name for name in required if name not in names and name not in self.call_args]
-        for key, given in (("inputs", names), ("model.call_args", self.call_args)):
-            for name in given:
-                if name not in parameters and ("VAR_KEYWORD" not in kinds or absent):
-                    raise ConfigError(f"{key}.{name}: forward() has no such parameter; {suggest(name, parameters)}")
-        if absent:
-            raise ConfigError(f"inputs: forward() also needs {listing(absent)}; add it there or to model.call_args")
-        return False
-
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
+        noise = None
+        if self.signature.inputs[-1].noise:
+            tensors, noise = tensors[:-1], Noise(tensors[-1])
         if self.wrap_before:
             tensors = self.wrap_before({spec.name: x for spec, x in zip(self.signature.inputs, tensors)})
-        with self.on_cpu.active() if self.on_cpu.line else contextlib.nullcontext(), self._stopping() as stopped:
-            if self.by_position:
-                result = self.entry()(*tensors, **self.call_args)
-            else:
-                result = self.entry()(**dict(zip(self.parameter_names, tensors)), **self.call_args)
+        on_cpu = self.on_cpu.active() if self.on_cpu.line else contextlib.nullcontext()
+        with noise or contextlib.nullcontext(), self.widening.active(), on_cpu, self._stopping() as stopped:
+            result = self.call(self.entry(), tensors)
         result = stopped[0] if stopped else result
         named = self._named(self.wrap_after(result) if self.wrap_after else result)
         self.output_names[:] = named
@@ -197,6 +174,12 @@ class Subject(torch.nn.Module):
         return tuple(torch.from_numpy(inputs[spec.name].copy()) for spec in self.signature.inputs)
 
     def run(self, inputs: Arrays) -> Arrays:
+        if not self.widening.tried:  # that first call goes without PyTorch's fused paths, so it is no reference
+            with contextlib.suppress(Exception):
+                self._run(generate(self.signature, corner(self.signature.dims, "min"), np.random.default_rng(0)))
+        return self._run(inputs)
+
+    def _run(self, inputs: Arrays) -> Arrays:
         with torch.no_grad():
             try:
                 results = self(*self.tensors(inputs))

@@ -11,7 +11,7 @@ import timm
 from enginesmith.config.schema import Blueprint, Input
 from enginesmith.core.errors import ConfigError, suggest
 from enginesmith.core.records import Signature
-from enginesmith.core.samples import Arrays
+from enginesmith.core.samples import Arrays, corner
 from enginesmith.frontend.sources import recipes
 from enginesmith.frontend.sources.base import DEFAULT_BATCH, Preprocessor, Source, from_hub, normalised_range
 
@@ -33,7 +33,7 @@ def load(name: str, config: Blueprint) -> Source:
 
     def convert(images: list[Any], signature: Signature) -> Arrays:
         spec = signature.inputs[0]
-        sides = [side if isinstance(side, int) else signature.dims[side].opt[0] for side in spec.shape[-2:]]
+        sides = list(spec.at(corner(signature.dims, "opt"))[-2:])
         recipe["input_size"] = (channels, *sides)
         transform = timm.data.create_transform(**recipe)
         return {spec.name: np.stack([transform(image.convert("L" if channels == 1 else "RGB")) for image in images])}

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from enginesmith.config.schema import Blueprint, Input
 from enginesmith.config.steps import FRAME, SIDES, Preprocess
+from enginesmith.core import formulas
 from enginesmith.core.errors import ConfigError
 from enginesmith.core.records import Signature, TensorSpec
 from enginesmith.core.targets import Dim
@@ -41,7 +42,7 @@ def make(config: Blueprint, source: Source) -> Plan:
 
 
 def _named(inputs: dict[str, Input]) -> set[str]:
-    return {size for one in inputs.values() for size in one.shape if isinstance(size, str)}
+    return {size for one in inputs.values() for size in formulas.names(*one.shape)}
 
 
 def _frame(like: Input | None) -> Input:
@@ -56,6 +57,8 @@ def _with_frames(config: Blueprint, source: Source) -> Plan:
             "wrap.before: image needs an input with four axes, such as inputs: {x: {shape: [batch, 3, 640, 640]}}"
         )
     image, recipe = inputs.pop(name), _recipe(config, source)
+    if any(map(formulas.is_derived, image.shape)):
+        raise ConfigError(f"inputs.{name}.shape: with wrap.before: image, give each size as a number or a plain name")
     if FRAME in inputs or set(SIDES) & _named(inputs):
         raise ConfigError(f"inputs: beside '{name}', none may be called {FRAME} or have the frame's height or width")
     first = 2 if recipe.layout == "nchw" else 1

@@ -32,9 +32,7 @@ def cdist(a: Any, b: Any, p: float = 2, compute_mode: int | None = None) -> Any:
 def _order(matrix: Any) -> int:
     order = matrix.shape[-1]
     if not isinstance(order, int) or order > LARGEST_MATRIX:
-        raise EnginesmithError(
-            f"ONNX cannot invert or factorise matrices; fixed sizes up to {LARGEST_MATRIX} are unrolled"
-        )
+        raise EnginesmithError(f"ONNX lacks it, and it is written out only for fixed sizes of up to {LARGEST_MATRIX}")
     return order
 
 

@@ -35,9 +35,14 @@ def same(a: Any, b: Any) -> bool:
     return bool(statically_known_true(a == b))
 
 
-def splice(node: Any, function: Any, parts: dict[Any, Any]) -> Any:
+def identity(rows: Any, columns: Any, like: Any) -> Any:
+    return (torch.arange(rows)[:, None] == torch.arange(columns)).to(like.dtype)
+
+
+def splice(node: Any, function: Any, parts: dict[Any, Any], args: Any = None) -> Any:
     """Insert `function(*node.args)` before the node, and give the nodes that hold its result."""
-    arguments = pytree.tree_map_only(torch.fx.Node, lambda one: parts.get(one, one), (node.args, dict(node.kwargs)))
+    given = args or node.args, dict(node.kwargs)
+    arguments = pytree.tree_map_only(torch.fx.Node, lambda one: parts.get(one, one), given)
     sources = list(dict.fromkeys(leaf for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, torch.fx.Node)))
     layout = []
 

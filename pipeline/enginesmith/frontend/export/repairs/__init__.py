@@ -7,19 +7,25 @@ that lasts for one traced call. It notes itself when it really acts.
 from enginesmith.frontend.export.repairs import (
     attention_masks,
     autograd_functions,
+    bags,
     branches,
     caches,
+    chosen_loops,
+    custom_operators,
     data_writes,
     detection,
+    flex_attention,
     legacy_constructors,
     numpy_calls,
     pooling,
     recurrent,
     sizes,
+    sparse,
 )
 
-# Without these the exporter is wrong on inputs that a test may not hold, so even the plain route has them.
-ALWAYS = (attention_masks.repair,)
+# Even the plain route has these. Without them the exporter succeeds, with a graph that is wrong on inputs which a test
+# may not hold, or that only ONNX Runtime can take.
+ALWAYS = (attention_masks.repair, bags.repair)
 FOR_TRACING = (*ALWAYS, autograd_functions.repair, data_writes.repair, legacy_constructors.repair)
 ALL = (
     *FOR_TRACING,
@@ -29,5 +35,9 @@ ALL = (
     recurrent.repair,
     detection.repair,
     numpy_calls.repair,
+    custom_operators.repair,
+    flex_attention.repair,
+    sparse.repair,
     branches.repair,
+    chosen_loops.repair,
 )

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from enginesmith.core import usercode
@@ -119,6 +120,9 @@ def repair(session: Session) -> None:
 
     def read(function: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
         line = usercode.current_line() or ""
+        if (known := getattr(tensor, "constant", None)) is not None and session.is_conditional and not args:
+            with _disable_current_modes(), torch._C.DisableTorchFunction():
+                return function(known)
         if values := session.seen.constants.get(line):
             session.note("constant", "a value that does not depend on the inputs was read once")
             reads[line] += 1

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
@@ -18,6 +18,8 @@ from enginesmith.frontend.export.repairs import call_sites
 
 Handler = Callable[..., Any]
 """Takes the original function and its arguments."""
+OPERATOR = "enginesmith_operator"  # the attribute of an error that names the torch function which raised it
+_WRITING = {"__setitem__", *(f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "pow", "and", "or", "xor"))}
 
 
 def is_symbolic(*values: Any) -> bool:
@@ -31,7 +33,7 @@ class Session:
         self.notes: list[Repair] = []
         self.guards: Any = None
         self._repairs = repairs
-        self._torch: dict[Any, Handler] = {}
+        self._torch = _Interceptor()
         self._calls: list[tuple[Callable[[Any], bool], Handler]] = []
         self._around: list[Handler] = []
         self.cleanup = contextlib.ExitStack()
@@ -39,9 +41,30 @@ class Session:
     def note(self, name: str, detail: str, source: str | None = None) -> None:
         self.notes.append(Repair(name=name, detail=detail, source=source or usercode.current_line()))
 
-    def on_torch(self, functions: Iterable[Any], handler: Handler) -> None:
-        """Handle torch functions and tensor methods, whoever calls them."""
-        self._torch |= dict.fromkeys(functions, handler)
+    def on_torch(self, functions: Iterable[Any] | Callable[[Any], bool], handler: Handler) -> None:
+        """Handle torch functions and tensor methods, whoever calls them. A later handler wraps an earlier one."""
+        if callable(functions):
+            self._torch.tests.append((functions, handler))
+        else:
+            for function in functions:
+                self._torch.handlers.setdefault(function, []).append(handler)
+
+    def intercepting(self) -> contextlib.AbstractContextManager[Any]:
+        """For a handler that runs the user's code, since torch turns a mode off while it handles a call."""
+        return self._torch
+
+    @property
+    def is_conditional(self) -> bool:
+        return bool(self._torch.conditions)
+
+    @contextlib.contextmanager
+    def writes_only_if(self, condition: Any) -> Iterator[None]:
+        """Meanwhile, a write to a tensor takes effect only where this one-element tensor is true."""
+        self._torch.conditions.append(condition)
+        try:
+            yield
+        finally:
+            self._torch.conditions.pop()
 
     def on_call(self, functions: Sequence[Any] | Callable[[Any], bool], handler: Handler) -> None:
         """Handle anything that the user's own code calls, builtins included, under whatever name."""
@@ -56,7 +79,7 @@ class Session:
         self.cleanup.enter_context(mock.patch.object(owner, name, value))
 
     def call(self, function: Callable[..., Any], tensors: Sequence[Any]) -> Any:
-        self._torch, self._calls, self._around = {}, [], []
+        self._torch, self._calls, self._around = _Interceptor(), [], []
         with self.cleanup:
             for repair in self._repairs:
                 repair(self)
@@ -64,7 +87,7 @@ class Session:
                 self.cleanup.enter_context(call_sites.redirected(self.seen.files, self._callee))
             for handler in self._around:
                 function = functools.partial(handler, function)
-            with _Interceptor(self._torch):
+            with self._torch:
                 return function(*tensors)
 
     def _callee(self, function: Any) -> Any:
@@ -75,10 +98,30 @@ class Session:
 
 
 class _Interceptor(TorchFunctionMode):
-    def __init__(self, handlers: dict[Any, Handler]) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._handlers = handlers
+        self.handlers: dict[Any, list[Handler]] = {}
+        self.tests: list[tuple[Callable[[Any], bool], Handler]] = []
+        self.conditions: list[Any] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        handler = self._handlers.get(func)
-        return handler(func, *args, **(kwargs or {})) if handler else func(*args, **(kwargs or {}))
+        call, kwargs = func, kwargs or {}
+        for handler in self.handlers.get(func) or [handler for test, handler in self.tests if test(func)]:
+            call = functools.wraps(func, ("__name__",), ())(functools.partial(handler, call))
+        written = _written(func, args, kwargs) if self.conditions else None
+        old = None if written is None else written.clone()
+        try:
+            result = call(*args, **kwargs)
+        except Exception as error:
+            vars(error).setdefault(OPERATOR, getattr(func, "__name__", None))
+            raise
+        if written is not None:
+            written.copy_(torch.where(functools.reduce(torch.logical_and, self.conditions), written, old))
+        return result
+
+
+def _written(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    name = getattr(function, "__name__", "")
+    writes = name in _WRITING or kwargs.get("inplace") or (name.endswith("_") and not name.endswith("__"))
+    target = args[0] if writes and args else kwargs.get("out")
+    return target if torch.is_tensor(target) else None
