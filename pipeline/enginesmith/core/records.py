@@ -218,6 +218,8 @@ class Lowered(Record):
     """A graph that a backend can take, unless a finding is unresolved."""
 
     findings: list[Finding] = []
+    replaceable: list[str] = []
+    """The built-in rewrites that acted, where their operator has another."""
     passes: dict[str, int] = {}
     added_bytes: int = 0
     unfit: str | None = None

@@ -13,7 +13,7 @@ from enginesmith import backends
 from enginesmith.config.schema import Benchmark, Config, dims_misfit
 from enginesmith.config.targets import Target
 from enginesmith.core import host
-from enginesmith.core.errors import ConfigError, EnginesmithError, suggest
+from enginesmith.core.errors import ConfigError, EnginesmithError, WorkerLost, suggest
 from enginesmith.core.precisions import PRECISIONS
 from enginesmith.core.records import Exported, Prepared, PreparedSet, Report
 from enginesmith.core.storage import GRAPH
@@ -140,18 +140,20 @@ def _build(
         with results.failing_alone():
             results.stand_ins, exported_graph = known.stand_ins, exported.files.under(GRAPH, f"{GRAPH}.data")
             settings = data.generated(target), config.rewrites, config.speed_passes
-            lowering = graphs.Lowering(run, target, exported_graph, *settings)
-            results.graph = lowering.finish(results)
-            if PRECISIONS[target.precision].calibrated:
-                results.stand_ins = known.stand_ins + gathered.result().stand_ins
-            gathered.result()
-            place, bundle = places[target.name], done.bundles[target.name]
+            forms.in_either_form(graphs.Lowering(run, target, exported_graph, *settings), results, attempt)
 
-            def make(one: Target, its: Results) -> None:
-                _reduce_and_make(run, place, one, bundle, its, known.quantiser)
+    def attempt(lowering: graphs.Lowering, results: Results) -> None:
+        target, results.graph = lowering.target, lowering.finish(results)
+        if PRECISIONS[target.precision].calibrated:
+            results.stand_ins = known.stand_ins + gathered.result().stand_ins
+        gathered.result()
+        place, bundle = places[target.name], done.bundles[target.name]
 
-            forms.race_on_device(lowering, place, bundle, results, make)
-            forms.make_soundly(lowering, results, make)
+        def make(one: Target, its: Results) -> None:
+            _reduce_and_make(run, place, one, bundle, its, known)
+
+        forms.race_on_device(lowering, place, bundle, results, make)
+        forms.make_soundly(lowering, results, make)
 
     run.together([gather, *(functools.partial(build, target, found[target.name]) for target in targets)])
     prepared = gathered.result()
@@ -190,11 +192,9 @@ def _check_evidence(config: Config, known: Exported, bundles: Mapping[str, Bundl
     return []
 
 
-def _reduce_and_make(
-    run: Run, place: Place, target: Target, bundle: Bundle, results: Results, quantiser: str | None
-) -> None:
+def _reduce_and_make(run: Run, place: Place, target: Target, bundle: Bundle, results: Results, known: Exported) -> None:
     assert results.graph is not None
-    if job := reduction.job_for(run, target, results.graph, bundle, quantiser, real=not results.stand_ins):
+    if job := reduction.job_for(run, target, results.graph, bundle, known, real=not results.stand_ins):
         reduced = run.do(job, f"{target.name}: {target.precision} graph")
         results.graph, results.reduction = reduced.files, reduced.result.model_copy()
     results.able = engines.capability(place, target.setup)
@@ -209,6 +209,9 @@ def _reduce_and_make(
         if results.status != "verified":
             results.accept(compare())
     except EnginesmithError as error:
+        by_vendor = results.able.build and not results.verdict.parity.outputs and not isinstance(error, WorkerLost)
+        if by_vendor and place is run and results.graph.main == GRAPH:
+            raise EnginesmithError(graphs.blamed(run, target, results, bundle.signature, error)) from error
         if not (job and results.reduction and results.verdict.failure and results.verdict.parity.outputs):
             raise
         raise EnginesmithError(f"{error}{reduction.advice(run, target, job, results.reduction)}") from error

@@ -20,6 +20,19 @@ _RISKY = ("parallel branches", "batch norms", "small kernels", "winograd")
 _WORTH_UNMERGING = 0.15  # of the multiply-adds, which is about what merging saves
 
 
+def in_either_form(lowering: Lowering, results: Results, attempt: Callable[[Lowering, Results], None]) -> None:
+    """Where a rewrite has a next form, that gets its turn if the target fails other than by a narrow type's error."""
+    again = dataclasses.replace(results)
+    with results.failing_alone():
+        attempt(lowering, results)
+    if results.graph is None and results.replaceable and not (results.reduction and results.verdict.failure):
+        lowering.run.note(f"trying the next form after {listing(results.replaceable)}: {results.reason}")
+        with again.failing_alone():
+            attempt(dataclasses.replace(lowering, shunned=tuple(results.replaceable)), again)
+        if again.graph is not None:
+            vars(results).update(vars(again))
+
+
 def make_soundly(lowering: Lowering, results: Results, make: Callable[[Target, Results], None]) -> None:
     """If the engine fails or keeps much in float, the graph without the risky passes gets its turn."""
     target, risky = lowering.target, [name for name in _RISKY if name in results.passes]

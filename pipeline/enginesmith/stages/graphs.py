@@ -53,6 +53,22 @@ class Explain(Job[Explanation]):
         return explain.explain(self.out, self.record, self.bundle)
 
 
+class Blame(Job[str | None]):
+    graph: Files
+    error: str
+    setup: Setup
+    signature: Signature
+    search: bool
+
+    def needs(self) -> Needs:
+        return Needs(servers.GRAPH)
+
+    def run(self, folder: Path) -> str | None:
+        from enginesmith.stages import blame
+
+        return blame.place(self.graph.path, self.error, self.setup, self.signature, self.search)
+
+
 class SpeedUp(Job[Lowered]):
     graph: Files
     signature: Signature
@@ -79,6 +95,7 @@ class Lower(Job[Lowered]):
     rewrites: Choice
     only: str | None = None
     """The one rewrite to apply, when looking for the one at fault."""
+    shunned: tuple[str, ...] = ()
 
     def needs(self) -> Needs:
         return Needs(servers.GRAPH, Lowered, rank=1, user_code=True)
@@ -86,8 +103,8 @@ class Lower(Job[Lowered]):
     def run(self, folder: Path) -> Lowered:
         from enginesmith.stages import lowering
 
-        faster = self.faster.path if self.faster else None
-        return lowering.lower(self.graph.path, faster, self.signature, self.setup, self.rewrites, folder, self.only)
+        graphs = self.graph.path, self.faster.path if self.faster else None
+        return lowering.lower(*graphs, self.signature, self.setup, self.rewrites, folder, self.only, self.shunned)
 
 
 class Compare(Job[Verdict]):
@@ -117,6 +134,8 @@ class Lowering:
     bundle: Bundle
     rewrites: Choice
     speed_passes: bool
+    shunned: tuple[str, ...] = ()
+    """Rewrites that have failed on this graph, and whose next form gets its turn."""
 
     @property
     def passes(self) -> Passes:
@@ -185,11 +204,12 @@ class Lowering:
         """The graph, and why it will not do."""
         target, backend = self.target, backends.named(self.target.backend)
         setup = backend.setup(**{key: value for key, value in target.options if key == "plugins"})
-        job = Lower(self.exported, faster, self.bundle.signature, setup, backend.version(), self.rewrites, only)
+        rules = self.rewrites, only, self.shunned
+        job = Lower(self.exported, faster, self.bundle.signature, setup, backend.version(), *rules)
         lowered = self.run.do(job, f"{target.name}: rewrite")
         graph = lowered.files if lowered.files.hashes else faster or self.exported
         if only is None:
-            results.findings = lowered.result.findings
+            results.findings, results.replaceable = lowered.result.findings, lowered.result.replaceable
             if gaps := [finding for finding in results.findings if finding.resolution == "unresolved"]:
                 raise EnginesmithError(_unresolved(gaps))
         if has_plugin(results):
@@ -221,6 +241,18 @@ def _unresolved(gaps: list[Finding]) -> str:
     first = max(gaps, key=lambda gap: gap.op == "NonMaxSuppression")  # where a detector has to be cut anyway
     others = dict.fromkeys(gap.op for gap in gaps if gap.op != first.op)
     return str(first) + (f". Also unresolved: {listing(others)}" if others else "")
+
+
+def blamed(run: Run, target: Target, results: Results, signature: Signature, error: EnginesmithError) -> str:
+    """A vendor's error with the user's line and a way out, where a node is behind it."""
+    assert results.graph is not None
+    job = Blame(results.graph, str(error), target.setup, signature, search=results.engine is None)
+    try:
+        place = run.do(job, f"{target.name}: find the node").result
+    except EnginesmithError:
+        place = None
+    advice = "Write that step with other operators, or deploy the part before it with model.until"
+    return f"{place}: {target.backend} cannot take it ({error}). {advice}" if place else str(error)
 
 
 def compare(run: Run, target: Target, bundle: Bundle, results: Results) -> Verdict:

@@ -63,12 +63,20 @@ def speed_up(graph: Path, signature: Signature, choice: Choice, passes: Passes, 
 
 
 def lower(
-    graph: Path, faster: Path | None, signature: Signature, setup: Setup, choice: Choice, folder: Path, only: str | None
+    graph: Path,
+    faster: Path | None,
+    signature: Signature,
+    setup: Setup,
+    choice: Choice,
+    folder: Path,
+    only: str | None,
+    shunned: tuple[str, ...] = (),
 ) -> Lowered:
     """The findings are about the exported graph, although a speed pass may have removed a gap."""
     rules, checker, model = _rules(choice), _checker(setup), _narrowed(graph, signature)
+    rules = rules and [rule for rule in rules if rule.name not in shunned]
     result = Lowered(findings=driver.close_gaps(model, checker, rules and [r for r in rules if only in (None, r.name)]))
-    closed = result.findings
+    closed, result.replaceable = result.findings, driver.replaceable(model)
     if only is None and any(finding.resolution == "unresolved" for finding in closed):
         return result
     if faster is not None:

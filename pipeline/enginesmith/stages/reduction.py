@@ -10,7 +10,7 @@ from enginesmith.backends import Form
 from enginesmith.config.targets import Target
 from enginesmith.core.errors import EnginesmithError, listing
 from enginesmith.core.precisions import INT8, PRECISIONS, Precision
-from enginesmith.core.records import Reduced, Survey
+from enginesmith.core.records import Exported, Grid, Reduced, Survey
 from enginesmith.core.storage import Files
 from enginesmith.core.targets import Setup
 from enginesmith.jobs.job import Job, Needs
@@ -63,6 +63,7 @@ class Reduce(Job[Reduced]):
     """Where a metric will judge the result."""
     thorough: bool
     """Stand-ins are not worth more than the first recipe that is good enough."""
+    learnt: list[Grid]
     only_ranks: bool = False
     """It names the most sensitive layers, and makes no graph."""
 
@@ -80,9 +81,10 @@ class Reduce(Job[Reduced]):
         return job.reduce(search.Task(**task), folder, self.only_ranks)
 
 
-def job_for(run: Run, target: Target, graph: Files, bundle: Bundle, quantiser: str | None, real: bool) -> Reduce | None:
+def job_for(run: Run, target: Target, graph: Files, bundle: Bundle, known: Exported, real: bool) -> Reduce | None:
     """The job that takes a float graph to the target's precision, where one is needed."""
     form, precision, statistics = backends.form(target), PRECISIONS[target.precision], None
+    quantiser, learnt = known.quantiser, known.learnt if precision == INT8 else []
     if quantiser and precision != INT8:
         raise EnginesmithError(
             f"the model is quantised already ({quantiser}), so this would not be {target.precision.upper()}. "
@@ -101,7 +103,7 @@ def job_for(run: Run, target: Target, graph: Files, bundle: Bundle, quantiser: s
     setup = None if form.simulated else target.setup
     max_drop = accuracy.max_drop if precision.metric_may_decide and bundle.scored else None
     budget = accuracy.search_seconds, max_drop, real or not statistics
-    return Reduce(graph, precision, form, setup, target.keep_fp32, data, statistics, work, unsafe, *budget)
+    return Reduce(graph, precision, form, setup, target.keep_fp32, data, statistics, work, unsafe, *budget, learnt)
 
 
 def advice(run: Run, target: Target, job: Reduce, found: Reduced) -> str:

@@ -21,6 +21,7 @@ class Results:
 
     stand_ins: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    replaceable: list[str] = field(default_factory=list)
     passes: dict[str, int] = field(default_factory=dict)
     reduction: Reduced | None = None
     graph: Files | None = None

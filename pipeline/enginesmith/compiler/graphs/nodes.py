@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from enginesmith.core.errors import location
 from enginesmith.core.usercode import line_in_trace
 
 SOURCE, MODULE = "enginesmith.source", "enginesmith.module"
@@ -152,3 +154,25 @@ def module_of(node: ir.Node) -> str | None:
 def modules_of(node: ir.Node) -> list[str]:
     """Its module, or all of those whose work a speed pass has joined in it."""
     return list(filter(None, node.metadata_props.get(JOINED, "").split("\n"))) or list(filter(None, [module_of(node)]))
+
+
+def described(node: ir.Node) -> str:
+    return node.op_type + (location(module_of(node), source_of(node)) or f" (node {node.name})")
+
+
+def named_in(model: ir.Model, text: str) -> ir.Node | None:
+    """The first node that a vendor's message names, by its own name or that of its result."""
+    known = {one.name: node for node in walk(model) for one in (*node.outputs, node) if one.name}
+    words = (word.rstrip(".") for word in re.findall(r"[\w.~/]+", text))
+    return next((known[word] for word in words if word in known and not word.isalpha()), None)
+
+
+def behind(value: ir.Value) -> Iterator[ir.Node]:
+    """The nodes that a value comes from, nearest first."""
+    found = dict.fromkeys(filter(None, [value.producer()]))
+    pending = list(found)
+    for node in pending:
+        yield node
+        fresh = [one for one in node.predecessors() if one not in found]
+        found |= dict.fromkeys(fresh)
+        pending += fresh

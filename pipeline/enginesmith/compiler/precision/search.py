@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from enginesmith.backends import Form, Setup
 from enginesmith.core.precisions import Precision
+from enginesmith.core.records import Grid
 from enginesmith.jobs import workers
 from enginesmith.measure.bundle import Bundle
 
@@ -32,6 +33,7 @@ class Task(NamedTuple):
     search_seconds: float
     max_drop: float | None
     thorough: bool
+    learnt: Sequence[Grid] = ()
 
 
 class Clock:

@@ -28,6 +28,7 @@ FAMILIES = (
     "resizing", "sampling", "scatter", "sequences", "suppression", "top_k", "bounded.sources",
 )  # fmt: skip
 ENTRY_POINTS = "enginesmith.rewrites"
+_ACTED = "rewrites that acted"
 _DEEPEST = 6  # rewrites of what rewrites made
 _BEFORE_IT = "Deploy the part before it, by naming its last submodule in model.until, and do this step in your own code"
 _FIX_IT = (
@@ -146,8 +147,16 @@ def _apply(
             continue
         for value in (value for new in g.nodes for value in new.outputs if value.name in spans):
             value.meta[ranges.SPAN] = spans[value.name]
+        model.meta.setdefault(_ACTED, set()).add(rule.name)
         return rule.name, [*g.nodes, *g.touched], None
     return None, [], declined
+
+
+def replaceable(model: ir.Model) -> list[str]:
+    """The built-in rewrites that have acted on this graph, and that are followed by another for the same operators."""
+    ours = built_in()
+    followed = (rule for at, rule in enumerate(ours) if any(rule.ops == later.ops for later in ours[at + 1 :]))
+    return [rule.name for rule in followed if rule.name in model.meta.get(_ACTED, ())]
 
 
 def _finding(node: ir.Node, checker: Checker, reason: str, resolution: Literal["rewritten", "plugin"]) -> Finding:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -16,7 +18,7 @@ from enginesmith.compiler.graphs.builder import Builder
 from enginesmith.compiler.rewrites.driver import make_runnable
 from enginesmith.compiler.support import ranges
 from enginesmith.core import formulas
-from enginesmith.core.errors import EnginesmithError, brief, location
+from enginesmith.core.errors import EnginesmithError, brief, listing, location
 from enginesmith.core.records import Signature, TensorSpec
 from enginesmith.core.samples import Sample
 from enginesmith.measure.comparison import Comparison, Limits, Miss
@@ -104,9 +106,8 @@ def _is_only_a_length(value: ir.Value) -> bool:
     def reads_as_length(node: ir.Node, index: int) -> bool:
         if (node.op_type, index) in (("Expand", 1), ("ConstantOfShape", 0), ("Reshape", 1)):
             return True
-        return node.op_type in ("Reshape", "Gather", "Cast", "Unsqueeze", "Concat") and _is_only_a_length(
-            node.outputs[0]
-        )
+        carries = node.op_type in ("Reshape", "Gather", "Cast", "Unsqueeze", "Concat")
+        return carries and _is_only_a_length(node.outputs[0])
 
     return not value.is_graph_output() and all(reads_as_length(*use) for use in value.uses())
 
@@ -156,11 +157,26 @@ def quantiser(model: ir.Model) -> str | None:
 def misses(graph: Path, signature: Signature, samples: Iterable[Sample], limits: Limits) -> list[Miss]:
     """Run the graph on ONNX Runtime, with whatever rewrites that needs, and compare it on every sample."""
     model = files.load(graph)
-    if make_runnable(model):
-        with files.temporary(model) as runnable:
-            return compare(runnable, signature, samples, limits)
-    del model
-    return compare(graph, signature, samples, limits)
+    with files.temporary(model) if make_runnable(model) else contextlib.nullcontext(graph) as runnable:
+        del model
+        try:
+            found = compare(runnable, signature, samples, limits)
+        except EnginesmithError as error:
+            raise EnginesmithError(placed(files.load(runnable), str(error))) from error
+        if found:
+            found[0] = dataclasses.replace(found[0], message=placed(files.load(runnable), found[0].message))
+    return found
+
+
+def placed(model: ir.Model, message: str) -> str:
+    """With the node that the message names, or with the last operators behind the output that it names."""
+    outputs = {value.name: value for value in model.graph.outputs}
+    if (named := re.match(r"output '(.+?)'", message)) and named[1] in outputs:
+        steps = [node for node in nodes.behind(outputs[named[1]]) if nodes.source_of(node)]
+        last = dict.fromkeys(node.op_type for node in steps if nodes.source_of(node) == nodes.source_of(steps[0]))
+        return f"{message}. It comes from {listing(last, 4)} at {nodes.source_of(steps[0])}" if steps else message
+    node = nodes.named_in(model, message)
+    return message if node is None else f"{nodes.described(node)}: {message}"
 
 
 def compare(graph: Path, signature: Signature, samples: Iterable[Sample], limits: Limits) -> list[Miss]:

@@ -165,8 +165,8 @@ def _capture(
     names, tensors = list(subject.output_names), skeleton.tensors_of(subject.model)
     try:
         model, doubts = routes.ROUTES[route](subject, seen, point, route, options.opset)
-    except EnginesmithError:
-        raise
+    except EnginesmithError as error:
+        raise refusals.placed(error) from None
     except Exception as error:
         traceback.print_exc()
         raise EnginesmithError(refusals.explain(error)) from None
@@ -185,7 +185,16 @@ def _capture(
     baked = {} if route == "plain" else skeleton.numbers_read(seen)  # the plain route leaves them in tensors
     notes = Skeleton(baked=baked, points=[suspect.point for suspect in doubts.suspects])
     skeleton.save(unfolded if route == "legacy" else lambda: model, tensors, notes, graph.parent)
-    return doubts, *finishing.save(model, signature, graph, options.external_data)
+    try:
+        return doubts, *finishing.save(model, signature, graph, options.external_data)
+    except EnginesmithError:
+        raise
+    except Exception as error:
+        raise EnginesmithError(finishing.placed(model, f"its graph cannot be simplified ({_causes(error)})")) from error
+
+
+def _causes(error: BaseException) -> str:
+    return brief(error, 150) + (f"; {_causes(error.__cause__)}" if error.__cause__ else "")
 
 
 def compared(graph: Path, data_sized: set[tuple[str, int]], references: References, max_error: Any) -> list[Miss]:

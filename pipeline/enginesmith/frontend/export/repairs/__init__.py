@@ -15,6 +15,7 @@ from enginesmith.frontend.export.repairs import (
     data_writes,
     detection,
     flex_attention,
+    gradients,
     legacy_constructors,
     numpy_calls,
     pooling,
@@ -40,4 +41,5 @@ ALL = (
     sparse.repair,
     branches.repair,
     chosen_loops.repair,
+    gradients.repair,
 )
