@@ -13,9 +13,10 @@ import onnx_ir as ir
 from enginesmith.backends import Grids
 from enginesmith.compiler.graphs import nodes, tidying
 from enginesmith.compiler.graphs.builder import Builder
-from enginesmith.compiler.precision import pointwise, weights
+from enginesmith.compiler.precision import learnt, pointwise, weights
 from enginesmith.compiler.precision.calibration import Statistics, score_products, weighted_layers
 from enginesmith.compiler.support.quantisation import output_axis
+from enginesmith.core.records import Grid
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Recipe:
     """Round weights so that their errors cancel, and take what is left of their mean out of the bias."""
     scores: bool = False
     """Quantise attention's queries and keys too."""
+    learnt: tuple[Grid, ...] = ()
+    """The model's own grids. With them, calibration only serves a tensor that has none."""
     block: int = 0
     """The most input channels that share a scale, where only weights are quantised."""
 
@@ -189,9 +192,23 @@ class Quantiser:
                         options, key=lambda option: np.square(_rounding_errors(rows, *option)).sum()
                     )
                 scale, zero = self._memory[key]
+            if grid := learnt.grid_of(value, self.recipe.learnt):
+                scale, zero = learnt.parameters(grid, self.symmetric)
+                self._before_clip(value, scale, zero)
             parameters = g.constant(scale), g.constant(zero)
             self._pairs[value] = (g.QuantizeLinear(value, *parameters), *parameters)
         return g.DequantizeLinear(*self._pairs[value])  # one for each reader, so that each can be fused
+
+    def _before_clip(self, value: ir.Value, scale: np.ndarray, zero: np.ndarray) -> None:
+        """A Clip to fewer steps than 8 bits hold would part a layer from its quantiser, and so leave it in float."""
+        clip = nodes.made_by(value, "Clip")
+        if self.form.integer_results and clip is not None and nodes.made_by(clip.inputs[0], "Conv", "Add", "Relu"):
+            low, high = (float(nodes.constant(end)) for end in clip.inputs[1:])  # type: ignore[arg-type]
+            if round((high - low) / float(scale)) < 255:
+                g = Builder(self.model, clip)
+                grid = g.constant(scale), g.constant(zero)
+                clip.replace_input_with(0, g.DequantizeLinear(g.QuantizeLinear(clip.inputs[0], *grid), *grid))
+                self.model.graph.insert_before(clip, g.nodes)
 
     def _without_zero_point(self, value: ir.Value, low: float, high: float) -> bool:
         lone_skip = low < 0 and nodes.only_consumer(value, "Add") is not None
@@ -214,8 +231,9 @@ class Quantiser:
         integer_bias = self.form.integer_results and bias is not None and bias.shape == (exact.shape[axis],)
         scale = np.abs(exact).max(others) / top
         scale = self._scale(np.maximum(scale, np.abs(bias) / input_scale / 2**30) if integer_bias else scale)  # type: ignore[arg-type]
-        spread = np.expand_dims(scale, others)
-        levels = weights.nearest(exact / spread, top, self.form.floating)
+        own = learnt.weight_scales(node) if self.recipe.learnt else None
+        spread = np.expand_dims(scale := scale if own is None else own, others)
+        levels = weights.nearest(exact / spread, top if own is None else 128, self.form.floating)
         element = _FP8 if self.form.floating else np.int8
         if self.recipe.correction and exact.shape[1 - axis] == seen.rows.shape[1] > 1:  # not for grouped convolutions
             if (key := (node.name, scale.tobytes())) not in self._memory:

@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from enginesmith.backends import Runner
 from enginesmith.compiler.graphs import nodes
-from enginesmith.compiler.precision import blocks, layers, qdq, rounding, search
+from enginesmith.compiler.precision import blocks, layers, learnt, qdq, rounding, search
 from enginesmith.compiler.precision.nncf_int8 import Nncf
 from enginesmith.compiler.precision.own_qdq import Qdq
 from enginesmith.core.errors import EnginesmithError
@@ -122,6 +122,14 @@ class Search:
             self._best = made
         return self.attempts[-1].error
 
+    def _has_own_scales(self) -> bool:
+        """Whether a model that was quantised in PyTorch meets the aim as it was quantised there."""
+        weighted = [node for node in self.model.graph if node.name in self.layers] if self.task.learnt else []
+        in_float = [node.name for node in weighted if learnt.weight_scales(node) is None]
+        recipe = qdq.Recipe("the model's own scales", learnt=tuple(self.task.learnt))
+        kept = in_float if len(in_float) < len(weighted) else ()
+        return bool(weighted) and self.attempt(recipe, kept) <= self.aim and self.best.share >= LEAST_SHARE
+
     def _try_scores(self) -> None:
         best = self.best
         possible = isinstance(best.recipe, qdq.Recipe) and set(self.own.scores) - self.pinned
@@ -136,7 +144,7 @@ class Search:
         late = self.nncf and self.nncf.recipe.smoothing and self.own.form.as_images
         turns: list[tuple[Any, float]] = [(self.nncf.recipe, _ROOM_TO_SPARE)] if self.nncf and not late else []
         turns += [(recipe, 1 if self.only_weights else 0.1) for recipe in self.own.recipes]
-        for index, (recipe, enough) in enumerate(turns):
+        for index, (recipe, enough) in enumerate([] if self._has_own_scales() else turns):
             workers.progress(recipe.name, index / len(turns))
             met = self.attempt(recipe, ()) <= self.aim * (enough if self.task.thorough else 1)
             if (met and self.best.share >= LEAST_SHARE) or (index + 1 < len(turns) and self.clock.spent(0.5)):
