@@ -31,8 +31,7 @@ def test_dictionaries_lists_and_fields(project):
         given = {name: np.full((3, 2), value) for name, value in zip(names, (2, 7, 5, 3))}
         assert (enginesmith.load(project.out, target.name)(given)["output_0"] == (7 - 3) * 3 + 2 * 5 * 4).all()
     for wrong, message in (("veiws.left", "did you mean 'views'"), ("views.left.points.0", "both whole and in parts")):
-        with pytest.raises(ConfigError, match=message):
-            project.deploy(inputs={name: {"shape": ["batch", 2]} for name in (*names, wrong)})
+        assert message in project.deploy(inputs={name: {"shape": ["batch", 2]} for name in (*names, wrong)}).reason
 
 
 def test_a_live_module_takes_nested_examples(tmp_path):
@@ -106,7 +105,7 @@ def test_a_name_is_found_from_the_sizes_that_follow_from_it():
 
 EMPTY = {
     "pooled": "self.layer(points).relu().sum(1) + x",
-    "joined": "torch.cat([x[:, None], self.layer(points)], 1).softmax(1).amax(1), self.layer(points).reshape(len(x), -1)",
+    "joined": "torch.cat([x[:, None], points], 1).softmax(1).amax(1), self.layer(points).reshape(len(x), -1)",
     "attended": "(x[:, None] @ points.mT).softmax(-1) @ points, points.flatten(1), points.sigmoid().argmax(-1)",
     "skipped": "x if points.shape[1] == 0 else x + points.sum(1)",
 }

@@ -20,6 +20,7 @@ from tests.conftest import CPU_AND_RTX
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 IMAGES = {"inputs": {"x": {"shape": ["batch", 3, 8, 8]}}}
+OWN_ROUNDING = 0.15  # two steps of the grid to which the model below rounds its own result
 TRAINED = """
     from torch.ao import quantization
 
@@ -68,7 +69,7 @@ def test_int8_keeps_the_scales_of_training(project, finish):
     np.savez(project.folder / "data.npz", x=np.random.default_rng(0).uniform(-1, 1, (40, 3, 8, 8)).astype("float32"))
     targets = [{"backend": "onnxruntime"}, *({"backend": one, "precision": "int8"} for one in CPU_AND_RTX)]
     report = project.deploy(**IMAGES, targets=targets, data={"calibration": {"npz": "data.npz"}})
-    project.assert_faithful(report, 0.06)
+    project.assert_faithful(report, OWN_ROUNDING)
     assert all(one.reduction.recipe.startswith("the model's own scales") for one in report.targets[1:])
     assert all(one.reduction.share == 1 for one in report.targets[1:])
 
@@ -98,7 +99,7 @@ def test_a_misread_scale_is_not_believed(project, monkeypatch):
         + "quantised.Grid = lambda real=quantised.Grid, **grid: real(**grid | {'step': 30 * grid['step']})\n",
     )
     report = project.deploy(precision="int8", **IMAGES, data={"calibration": {"npz": "data.npz"}})
-    project.assert_faithful(report, 0.06)
+    project.assert_faithful(report, OWN_ROUNDING)
     first, *_ = (reduction := report.targets[0].reduction).tried
     assert first["recipe"] == "the model's own scales" != reduction.recipe and first["error"] > 0.15
 

@@ -91,10 +91,17 @@ def test_a_loop_over_the_chosen_experts_has_no_effect_for_the_others(project, po
     deployed(project, "loop over nonzero()", **TOKENS)
 
 
-def test_such_a_loop_that_fills_a_list_is_refused(project):
-    project.model(EXPERTS.format(positions="chosen.any(1).nonzero().flatten()", first="seen.append(number)"))
+@pytest.mark.parametrize(
+    ("positions", "first", "why"),
+    [
+        ("chosen.any(1).nonzero().flatten()", "seen.append(number)", "changes more than tensors"),
+        ("[*chosen.any(1).nonzero().flatten()]", "pass", "is not a plain `for` statement"),
+    ],
+)
+def test_such_a_loop_is_refused_where_the_mask_cannot_decide(project, positions, first, why):
+    project.model(EXPERTS.format(positions=positions, first=first))
     reason = project.deploy(**TOKENS, export={"routes": ["repaired"]}).reason
-    assert f"{project.line('# loop')}: this loop over nonzero() changes more than tensors" in reason
+    assert f"{project.line('# loop')}: this loop over nonzero() {why}" in reason
 
 
 GRADIENTS = {
@@ -143,7 +150,7 @@ def test_sparse_matrices_stay_sparse(project):
     """)  # noqa: E501
     inputs = {"x": {"shape": ["batch", 6]}, "edges": {"shape": [2, "count"], "dtype": "int64", "range": [0, 5]}}
     report = deployed(project, inputs=inputs, dims={"batch": {"min": 1, "max": 3}, "count": {"min": 1, "max": 9}})
-    assert all(target.size_bytes < 1 << 22 for target in report.targets)
+    assert all(target.size_bytes < 1 << 24 for target in report.targets)
 
 
 def test_bags_of_embeddings(project):

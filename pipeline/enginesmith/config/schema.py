@@ -335,6 +335,9 @@ class Config(Blueprint):
             elements = math.prod(formulas.ends(size, self.dims)[1] for size in spec.shape)
             if elements * max(int(re.sub(r"\D", "", spec.dtype) or 8) // 8, 1) > MAX_SAMPLE_BYTES:
                 raise misfit("its largest sample is over the limit of 2 GiB; lower `dims`", "inputs", name, "shape")
+        shapes = {name: spec.shape for name, spec in self.inputs.items()}
+        if not self.wrap.before and (wrong := formulas.misfit(shapes, self.dims)):
+            raise misfit(wrong[1], "inputs", wrong[0], "shape")
         frames = math.prod(self.dims[size].max for size in ("batch", *SIDES) if size in self.dims)
         if self.wrap.before == "image" and 3 * 4 * frames > MAX_SAMPLE_BYTES:
             raise misfit("the largest batch of frames is over the limit of 2 GiB as floats; lower these", "dims")

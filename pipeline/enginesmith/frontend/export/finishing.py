@@ -14,13 +14,12 @@ from onnx_ir.passes import common
 
 from enginesmith.backends.onnxruntime import driver as onnxruntime
 from enginesmith.compiler.graphs import files, nodes, tidying
-from enginesmith.compiler.graphs.builder import Builder
 from enginesmith.compiler.rewrites.driver import make_runnable
-from enginesmith.compiler.support import ranges
 from enginesmith.core import formulas
 from enginesmith.core.errors import EnginesmithError, brief, listing, location
 from enginesmith.core.records import Signature, TensorSpec
 from enginesmith.core.samples import Sample
+from enginesmith.frontend.export import lengths
 from enginesmith.measure.comparison import Comparison, Limits, Miss
 
 DATA_SIZED = {"NonZero", "Unique", "Compress", "NonMaxSuppression"}
@@ -82,43 +81,13 @@ def shape_of(spec: TensorSpec, signature: Signature) -> ir.Shape:
     return ir.Shape(list(map(written, spec.shape)))
 
 
-def _fix_lengths(model: ir.Model, signature: Signature) -> bool:
-    """A length that the data cannot raise above its least, as `bincount`'s where the labels' `range` is known."""
-    raised = [
-        node
-        for node in model.graph
-        if node.op_type == "Max" and nodes.sizes(node.outputs[0]) == [] and any(map(nodes.is_constant, node.inputs))
-        if nodes.is_tensor(node.outputs[0], ir.DataType.INT64) and _is_only_a_length(node.outputs[0])
-    ]
-    if raised:
-        ranges.note_ranges(model, signature)
-    fixed = [(node, span.ends) for node in raised if (span := ranges.span_of(node.outputs[0]))]
-    for node, (low, high) in fixed:
-        if low == high:
-            g = Builder(model, node)
-            g.replace(node, g.constant(int(low)))
-    return any(low == high for _, (low, high) in fixed)
-
-
-def _is_only_a_length(value: ir.Value) -> bool:
-    """So that a value outside `range` ends in a runtime's error, and never in another answer."""
-
-    def reads_as_length(node: ir.Node, index: int) -> bool:
-        if (node.op_type, index) in (("Expand", 1), ("ConstantOfShape", 0), ("Reshape", 1)):
-            return True
-        carries = node.op_type in ("Reshape", "Gather", "Cast", "Unsqueeze", "Concat")
-        return carries and _is_only_a_length(node.outputs[0])
-
-    return not value.is_graph_output() and all(reads_as_length(*use) for use in value.uses())
-
-
 def finish(model: ir.Model, signature: Signature) -> None:
     """Simplify, and drop the inputs that nothing reads."""
     names = [value.name for value in model.graph.outputs]
     if signature.generation:
         _read_sizes_first(model)
     tidying.simplify(model, fuse=True)
-    if _fix_lengths(model, signature):
+    if lengths.fix(model, signature) | lengths.pad_empty_products(model, signature):
         tidying.simplify(model)
     common.RemoveUnusedNodesPass()(model)
     name_ports(model, signature, names)

@@ -101,8 +101,8 @@ def dynamo(subject: Subject, seen: Observed, point: Point, route: str, opset: in
     )
     example = subject.tensors(generate(signature, point, np.random.default_rng(0)))
     oblivious = torch.fx.experimental._config.patch(backed_size_oblivious=True)
-    with torch.no_grad(), oblivious, _without_repeats(), guards.without_input_checks():
-        with guards.user_lines(), repairs.sparse.stand_ins(subject.model):
+    with torch.no_grad(), oblivious, _without_repeats(), guards.without_input_checks(), guards.user_lines():
+        with repairs.sparse.stand_ins(subject.model):
             traced = Traced(subject, session, route == "padded")
             program = torch.export.export(traced, example, dynamic_shapes=(shapes,), strict=False)
         session.guards.refuse_frozen()

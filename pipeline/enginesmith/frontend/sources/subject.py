@@ -20,14 +20,22 @@ from enginesmith.config.schema import HUBS, Blueprint
 from enginesmith.core import host, usercode
 from enginesmith.core.errors import ConfigError, EnginesmithError, suggest
 from enginesmith.core.samples import Arrays, corner, generate
-from enginesmith.frontend.sources import checkpoints, factory, random_weights, ranges, saved, tables, ultralytics
+from enginesmith.frontend.sources import (
+    checkpoints,
+    factory,
+    random_weights,
+    ranges,
+    saved,
+    shaking,
+    tables,
+    ultralytics,
+)
 from enginesmith.frontend.sources.base import Source
 from enginesmith.frontend.sources.calling import Call
 from enginesmith.frontend.sources.noise import Noise
 from enginesmith.frontend.sources.on_cpu import OnCpu
 from enginesmith.frontend.sources.widening import Widening
 from enginesmith.frontend.wrap import functions, plan
-from enginesmith.measure.parts import ROUNDING
 
 
 class Stop(BaseException):
@@ -192,23 +200,8 @@ class Subject(torch.nn.Module):
         return {name: np.array(x.numpy(), order="C") for name, x in zip(self.output_names, arrays)}
 
     def shaken(self, inputs: Arrays) -> Arrays:
-        """Run the model with each layer's result moved by about what another order of summation would."""
-        generator = torch.Generator().manual_seed(0)
-
-        def shake(module: Any, args: Any, result: Any) -> Any:
-            if torch.is_tensor(result) and result.dtype == torch.float32 and not result.is_nested:
-                return result * torch.empty_like(result).uniform_(
-                    1 - 2 * ROUNDING, 1 + 2 * ROUNDING, generator=generator
-                )
-            return None
-
-        layers = (m for m in self.model.modules() if isinstance(m, torch.nn.Linear | torch.nn.modules.conv._ConvNd))
-        hooks = [layer.register_forward_hook(shake) for layer in layers]
-        try:
+        with shaking.shaken(self.model):
             return self.run(inputs)
-        finally:
-            for hook in hooks:
-                hook.remove()
 
     def weight_count(self) -> int:
         return sum(one.numel() for one in self.model.parameters())

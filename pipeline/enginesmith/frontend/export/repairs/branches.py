@@ -172,6 +172,7 @@ def repair(session: Session) -> None:
 
     session.on_torch([*(getattr(torch.Tensor, name) for name in TO_PYTHON), torch.equal, torch.allclose], read)
     session.patch(torch.SymBool, "__bool__", symbolic_truth)
+    session.patch(torch.distributions.Distribution, "_validate_args", False)  # checks, which an engine leaves out
     session.on_call([range], counted)
     session.on_call([max, min], extreme)
     # Paths rejoin at the end of the module that branches, so that its neighbours are traced once.

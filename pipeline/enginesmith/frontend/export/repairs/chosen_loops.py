@@ -6,6 +6,8 @@ It runs once for every position of the mask. What a turn writes is kept only whe
 from __future__ import annotations
 
 import ast
+import dis
+import functools
 import linecache
 import sys
 from collections.abc import Iterator
@@ -13,9 +15,9 @@ from types import FrameType
 from typing import Any
 
 import torch
+from torch._subclasses import FakeTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from enginesmith.core import usercode
 from enginesmith.core.errors import EnginesmithError
 from enginesmith.frontend.export.repairs.session import Session
 
@@ -28,7 +30,9 @@ def _carried(frame: FrameType) -> set[str]:
     """The variables that a turn of this frame's loop leaves to the code after it."""
     tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
     here = (n for n in ast.walk(tree) if isinstance(n, ast.For) and n.lineno <= frame.f_lineno < n.body[0].lineno)
-    if (loop := next(here, None)) is None:
+    loop, taking = next(here, None), dis.opname[frame.f_code.co_code[frame.f_lasti]]
+    wrapped = loop and isinstance(loop.iter, ast.Call) and isinstance(loop.iter.func, ast.Name)  # as in enumerate()
+    if loop is None or wrapped or taking != "FOR_ITER":  # anything else may take all the turns at once
         raise _refusal("is not a plain `for` statement")
     scopes = (n for n in ast.walk(tree) if isinstance(n, ast.FunctionDef) and loop in ast.walk(n))
     inside = [node for part in (loop.target, *loop.body) for node in ast.walk(part)]
@@ -66,11 +70,11 @@ def repair(session: Session) -> None:
             masks[result] = masks[tensor]
         return result
 
-    def turns(mask: Any, item: Any, frame: FrameType) -> Iterator[Any]:
+    def turns(mask: Any, item: Any) -> Iterator[Any]:
         session.note("loop over nonzero()", "it runs for every position, and the mask decides what each turn keeps")
         if len(mask) > MOST_TURNS:
             raise _refusal(f"has more than {MOST_TURNS} possible turns")
-        carried = _carried(frame)
+        carried = _carried(frame := sys._getframe(1))
         for position in range(len(mask)):
             before = {name: frame.f_locals.get(name) for name in carried}
             with session.writes_only_if(mask[position]):
@@ -84,17 +88,13 @@ def repair(session: Session) -> None:
                     raise _refusal(f"leaves '{name}' to later code, and that is not a tensor of one form all along")
                 new.copy_(torch.where(mask[position], new, old))
 
-    def iterated(function: Any, tensor: Any) -> Any:
+    def iterated(tensor: Any, function: Any) -> Any:
         if tensor not in masks:
             return function(tensor)
-        frame = sys._getframe()
-        while not usercode.is_user_file(frame.f_code.co_filename):
-            frame = frame.f_back  # type: ignore[assignment]
         kind = (lambda value: value) if function.__name__ == "tolist" else torch.tensor
-        return turns(masks[tensor], lambda position: kind([position] if tensor.ndim == 2 else position), frame)
+        return turns(masks[tensor], lambda position: kind([position] if tensor.ndim == 2 else position))
 
-    iterate = torch.Tensor.__iter__
     session.on_torch([torch.nonzero, torch.Tensor.nonzero, torch.where], nonzero)
     session.on_torch([getattr(torch.Tensor, name) for name in _FLATTENING], flattened)
-    session.patch(torch.Tensor, "__iter__", lambda tensor: iterated(iterate, tensor))
-    session.on_torch([torch.Tensor.tolist], iterated)
+    for owner, name in ((torch.Tensor, "__iter__"), (FakeTensor, "tolist")):
+        session.patch(owner, name, functools.partialmethod(iterated, getattr(owner, name)))
