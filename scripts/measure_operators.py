@@ -1,6 +1,6 @@
 """Measure the operator matrix on the installed runtimes, score the checker, and write docs/operator-matrix.md.
 
-python scripts/measure_operators.py [BACKEND ...]
+python scripts/measure_operators.py [BACKEND ...] [--operators OP ...]
 
 For an older release, install it with `pip install --target FOLDER`, and put that folder first on PYTHONPATH.
 """
@@ -181,6 +181,11 @@ def with_values(table: Matrix, cases: list[tuple[str, Case]], outcomes: dict[str
     return Matrix(table.backend, table.version, entries)
 
 
+def merged(old: Matrix, new: Matrix, operators: list[str]) -> Matrix:
+    entries = [e for e in old.entries if e.op not in operators] + [e for e in new.entries if e.op in operators]
+    return Matrix(old.backend, old.version, sorted(entries, key=lambda entry: (entry.op != ANY_OP, entry.op)))
+
+
 def note_fixes(backend: str) -> None:
     """Mark each wrong result of an older release with the first release that gets it right."""
     tables = [matrix.load(backend, version) for version in matrix.versions(backend)]
@@ -221,10 +226,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("backends", nargs="*", default=MEASURABLE)
     parser.add_argument("--work", type=Path, default=Path("build/operators"), help="where outcomes are kept")
+    parser.add_argument("--operators", nargs="+", help="measure only these, and keep the other entries")
     args = parser.parse_args()
     args.work.mkdir(parents=True, exist_ok=True)
     standard = standard_cases()
     cases = [*standard, *retyped(standard), *probes()]
+    cases = [case for case in cases if not args.operators or case.key()[0] in args.operators]
     importlib.import_module("onnxruntime")
     cases += other_versions(list(cases))
     gc.freeze()  # each trial's fork collects garbage first
@@ -233,17 +240,19 @@ def main() -> None:
             raise SystemExit(f"{backend} is not installed")
         runs = "cpu" in backends.named(backend).devices
         large = list(large_integers()) if runs else []
+        large = [one for one in large if not args.operators or one[1].proto.graph.node[-1].op_type in args.operators]
         outcomes = measure(backend, [*cases, *(case for _, case in large)], args.work / f"{backend}-{full}.jsonl")
         built = [] if runs else [case for case in cases if outcomes[case.name] == "supported"]
         for name, words in workers.forked(functools.partial(misreadings, backend, built)).items():
             print(f"{backend} {full} misreads {name}: {words}")
             outcomes[name] = "wrong results"
         release = ".".join(full.split(".")[:2])
-        with_values(derive(backend, release, cases, outcomes), large, outcomes).write()
+        table = with_values(derive(backend, release, cases, outcomes), large, outcomes)
+        (merged(matrix.load(backend, release), table, args.operators) if args.operators else table).write()
         matrix.load.cache_clear()
         note_fixes(backend)
         matrix.load.cache_clear()
-        for trials in (False, True):
+        for trials in () if args.operators else (False, True):
             agreement = score(backend, release, standard, outcomes, trials)
             print(f"{backend} {full}, trials {'on' if trials else 'off'}: {agreement}")
     for line in lacking_in_classic():

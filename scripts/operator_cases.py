@@ -263,7 +263,12 @@ def probes() -> Iterator[Case]:
     for reduction in ("none", "add", "mul", "min", "max"):
         yield probe("ScatterND", real(4, 3), [[1], [3]], real(2, 3), live=3, reduction=reduction)
         yield probe("ScatterElements", real(4, 2), [[1, 0], [3, 2]], real(2, 2), live=3, reduction=reduction)
-    yield from (probe(op, real(5)) for op in ("ArgMax", "ArgMin"))
+    yield from (probe(op, real(5)) for op in ("ArgMax", "ArgMin", "Softmax", "LogSoftmax"))
+    for op in ("IsNaN", "IsInf"):  # between operators that a runtime may fuse it with
+        steps = [("Mul", ["x", "two"], ["a"]), (op, ["a"], ["b"]), ("Where", ["b", "two", "a"], ["y"])]
+        given = {"x": np.append(real(19), np.nan if op == "IsNaN" else np.inf).astype(np.float32)}
+        body, two = [helper.make_node(*step) for step in steps], {"two": np.array(2, np.float32)}
+        yield replace(make(f"fused_{op}", body, 20, given, two), subject=1)
     yield probe("Einsum", real(2, 3), real(4, 3), live=2, equation="I D, J D -> I J")
     yield probe("Range", 0, 7, 1, live=0)
     for dtype in ("float32", "int64", "bool"):

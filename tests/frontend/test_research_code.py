@@ -239,3 +239,19 @@ def test_folds_beside_other_moves(project):
     """)
     report = deployed(project, "roll", **TOKENS)
     assert "spread_the_input" in {finding.rewrite for finding in report.findings}
+
+
+def test_forms_that_the_exporter_or_a_runtime_gets_wrong(project):
+    project.model("""
+        class Model(nn.Module):
+            def forward(self, x):
+                row, grid = x.sum(0), x.mean(0).view(2, 3)
+                holes = torch.where(row > 0, torch.nan, row) * 2
+                return (
+                    holes.nan_to_num(), row.softmax(0), grid.index_add(0, torch.arange(2), grid.square()),
+                    torch.atan2(x.relu(), x), F.scaled_dot_product_attention(x, x.cos(), x), torch.vstack([row, x]),
+                    x.sort(stable=True, dim=1).values, torch.isin(x.argmax(1), torch.tensor([1, 4])), x.T.cov(correction=0),
+                )
+    """)  # noqa: E501
+    findings = {(one.backend, one.op) for one in deployed(project).findings}
+    assert {("openvino", "IsNaN"), ("tensorrt-rtx", "Softmax")} <= findings

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+from typing import Any
+from unittest import mock
+
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
@@ -57,7 +61,8 @@ def simplify(model: ir.Model, fuse: bool = False) -> None:
         for node in nodes.walk(model):  # a product with a batch norm folded in is still known as the product
             if node.op_type == "BatchNormalization" and (product := nodes.made_by(node.inputs[0], *_PRODUCTS)):
                 node.metadata_props.update(product.metadata_props)
-        optimizer.optimize_ir(model, should_fold=should_fold)
+        with _keeping_reductions():
+            optimizer.optimize_ir(model, should_fold=should_fold)
         _adopt_constants(model)
     else:
         optimizer.fold_constants_ir(model, onnx_shape_inference=True, should_fold=should_fold)
@@ -71,6 +76,16 @@ def simplify(model: ir.Model, fuse: bool = False) -> None:
             donors = [placed.get(value.name) for value in node.outputs] + [n.metadata_props for n in node.successors()]
             node.metadata_props.update(next(filter(None, donors), {}))
     infer_types(model)
+
+
+def _keeping_reductions() -> contextlib.AbstractContextManager[Any]:
+    """onnxscript replaces a ScatterND over all rows with its updates, even where it adds them."""
+    from onnxscript.rewriter.rules.common import no_op_static_scatter_nd_rule as rule
+
+    def only_writes(context: Any, check: Any = rule._condition_function, **bound: Any) -> Any:
+        return nodes.attribute(context.root, "reduction", "none") == "none" and check(context, **bound)
+
+    return mock.patch.object(rule, "_condition_function", only_writes)
 
 
 def _adopt_constants(model: ir.Model) -> None:

@@ -24,8 +24,8 @@ from enginesmith.core.errors import ConfigError
 from enginesmith.core.records import Finding
 
 FAMILIES = (
-    "bitwise", "folding", "fourier", "masks", "matrices", "padding", "pooling", "recurrent", "regions",
-    "resizing", "sampling", "scatter", "sequences", "suppression", "top_k", "bounded.sources",
+    "bitwise", "folding", "fourier", "masks", "matrices", "non_finite", "padding", "pooling", "recurrent",
+    "regions", "resizing", "sampling", "scatter", "sequences", "suppression", "top_k", "bounded.sources",
 )  # fmt: skip
 ENTRY_POINTS = "enginesmith.rewrites"
 _ACTED = "rewrites that acted"

@@ -130,8 +130,10 @@ def _of_shapes(node: ir.Node) -> Iterator[str]:
         yield "K depends on the data"
     if op == "Mod" and not nodes.attribute(node, "fmod") and (_kind(node.inputs[0]) or "").startswith("float"):
         yield "floats without fmod"
-    if op in ("ArgMax", "ArgMin") and first and len(first) == 1:
+    if op in ("ArgMax", "ArgMin", "Softmax", "LogSoftmax") and first and len(first) == 1:
         yield "rank 1"
+    if op in ("IsNaN", "IsInf") and node.inputs[0].producer() is not None:
+        yield "computed input"
     if op == "Col2Im" and shapes[1] not in (None, [2]):
         yield "not 2D"
     if op == "MatMul" and first and len(first) == 1 and len(shapes[1] or ()) > 2:

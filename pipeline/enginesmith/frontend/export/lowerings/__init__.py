@@ -21,13 +21,14 @@ from enginesmith.frontend.export.lowerings import (
     resizing,
     scans,
     shapes,
+    special,
     spectra,
 )
 from enginesmith.frontend.export.lowerings.splicing import Pair, operator_name, splice
 
 # By ATen's name. A function takes that operator's arguments, and may return NotImplemented to leave a node alone.
 TABLE = {**indexing.TABLE, **linear_algebra.TABLE, **ordering.TABLE, **pooling.TABLE, **scans.TABLE}
-TABLE |= division.TABLE | resizing.TABLE | shapes.TABLE | spectra.TABLE
+TABLE |= division.TABLE | resizing.TABLE | shapes.TABLE | special.TABLE | spectra.TABLE
 
 
 def apply(program: Any, notes: list[Repair]) -> Any:

@@ -63,7 +63,7 @@ def _magnitude(z: Pair) -> Any:
     return (z.real.square() + z.imag.square()).sqrt()
 
 
-def _angle(z: Pair) -> Any:
+def angle(z: Pair) -> Any:
     """atan2, with PyTorch's answers on the axes: 0 at the origin, and pi on the negative reals."""
     steep = z.imag.abs() > z.real.abs()
     ratio = torch.where(steep, z.real, z.imag) / torch.where(steep, z.imag, torch.where(z.real == 0, 1, z.real))
@@ -71,14 +71,14 @@ def _angle(z: Pair) -> Any:
     return torch.where(steep, half_turn / 2 - ratio.atan(), ratio.atan() + torch.where(z.real < 0, half_turn, 0))
 
 
-def _polar(length: Any, angle: Any) -> Pair:
-    return Pair(length * angle.cos(), length * angle.sin())
+def _polar(length: Any, turn: Any) -> Pair:
+    return Pair(length * turn.cos(), length * turn.sin())
 
 
 def _power(z: Pair, exponent: float) -> Any:
     if exponent in (1, 2, 3, 4):
         return functools.reduce(functools.partial(product, torch.mul), [z] * int(exponent))
-    return _polar(_magnitude(z) ** exponent, _angle(z) * exponent)
+    return _polar(_magnitude(z) ** exponent, angle(z) * exponent)
 
 
 def _einsum(equation: str, operands: list[Any], **_: Any) -> Any:
@@ -99,14 +99,14 @@ _FORMULAS: dict[str, Any] = {
     "real": lambda z: z.real,
     "imag": lambda z: z.imag,
     "abs": _magnitude,
-    "angle": _angle,
+    "angle": angle,
     "add": _add,
     "sub": lambda a, b, alpha=1: _add(a, b, -alpha),
     "rsub": lambda a, b, alpha=1: _add(b, a, -alpha),
     "div": _divide,
     "reciprocal": lambda z: _divide(1.0, z),
     "exp": lambda z: _polar(z.real.exp(), z.imag),
-    "log": lambda z: Pair(_magnitude(z).log(), _angle(z)),
+    "log": lambda z: Pair(_magnitude(z).log(), angle(z)),
     "pow": _power,
     "square": lambda z: _power(z, 2),
     "sqrt": lambda z: _power(z, 0.5),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -16,8 +17,11 @@ def scatter_reduce(x: Any, dim: int, index: Any, source: Any, reduce: str, inclu
     counts = zeros.scatter_add(dim, index, torch.ones_like(index, dtype=torch.float32))
     start = x
     if not include_self:
-        # Any of a cell's own updates is a neutral start for its maximum or minimum.
-        neutral = x.scatter(dim, index, source) if reduce in ("amax", "amin") else int(reduce == "prod")
+        neutral: Any = int(reduce == "prod")
+        if reduce in ("amax", "amin") and x.is_floating_point():
+            neutral = torch.inf if reduce == "amin" else -torch.inf
+        elif reduce in ("amax", "amin"):  # any of a cell's own updates, since OpenVINO's integers end at 32 bits
+            neutral = x.scatter(dim, index, source)
         start = torch.where(counts > 0, neutral, x)
     result = start.scatter_reduce(dim, index, source, "sum" if reduce == "mean" else reduce)
     if reduce != "mean":
@@ -63,7 +67,7 @@ def index_put(x: Any, indices: list[Any], values: Any, accumulate: bool = False)
 
 
 def masked_scatter(x: Any, mask: Any, source: Any) -> Any:
-    mask, source = mask.expand(x.shape), source.flatten()
+    (x, mask), source = torch.broadcast_tensors(x, mask), source.flatten()
     rank = (mask.flatten().long().cumsum(0) - 1).clamp(min=0)
     return torch.where(mask, torch.cat([source, source.new_zeros(1)]).index_select(0, rank).reshape(x.shape), x)
 
@@ -76,6 +80,41 @@ def diagonal(x: Any, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Any:
     (rows, columns), down, right = planes.shape[-2:], max(-offset, 0), max(offset, 0)
     at = torch.arange(torch.sym_max(torch.sym_min(rows - down, columns - right), 0))
     return planes.flatten(-2).index_select(-1, (at + down) * columns + at + right)
+
+
+def diagonal_scatter(x: Any, source: Any, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Any:
+    planes = x.movedim((dim1, dim2), (-2, -1))
+    rows, columns = torch.arange(planes.shape[-2])[:, None], torch.arange(planes.shape[-1])
+    along = torch.minimum(rows, columns).clamp(max=source.shape[-1]).flatten()
+    spread = torch.cat([source, source.new_zeros(*source.shape[:-1], 1)], -1).index_select(-1, along)
+    return torch.where(columns - rows == offset, spread.reshape(planes.shape), planes).movedim((-2, -1), (dim1, dim2))
+
+
+def scatter(x: Any, dim: int, index: Any, source: Any, reduce: str | None = None) -> Any:
+    if reduce is None:
+        return NotImplemented
+    source = _cropped(source, index) if torch.is_tensor(source) else torch.full(index.shape, source, dtype=x.dtype)
+    return x.scatter_reduce(dim, index, source, "sum" if reduce == "add" else "prod")
+
+
+def put(x: Any, index: Any, source: Any, accumulate: bool = False) -> Any:
+    write = torch.scatter_add if accumulate else torch.scatter
+    return write(x.flatten(), 0, index.flatten() % torch.full((), x.numel()), source.flatten()).reshape(x.shape)
+
+
+def isin(elements: Any, tests: Any, assume_unique: bool = False, invert: bool = False) -> Any:
+    """Its scratch memory is the two sizes multiplied, and PyTorch's too for a short list."""
+    elements, tests = (one if torch.is_tensor(one) else torch.full((), one) for one in (elements, tests))
+    found = (elements.unsqueeze(-1) == tests.flatten()).any(-1)
+    return ~found if invert else found
+
+
+def nonzero_static(x: Any, size: int, fill_value: int = -1) -> Any:
+    counted = (x != 0).flatten().long().cumsum(0)
+    at = (counted < torch.arange(1, size + 1)[:, None]).long().sum(1)
+    strides = [math.prod(x.shape[axis + 1 :]) for axis in range(x.ndim)]
+    places = torch.stack([at // stride % length for stride, length in zip(strides, x.shape)], 1)
+    return torch.where((at < x.numel())[:, None], places, fill_value)
 
 
 def histc(x: Any, bins: int = 100, min: float = 0, max: float = 0) -> Any:
@@ -104,6 +143,7 @@ def _shift_right(x: Any, by: Any) -> Any:
 
 
 _BY_THEIR_NAMES = (scatter_reduce, index_reduce, index_put, masked_scatter, diagonal, histc)
+_BY_THEIR_NAMES += (diagonal_scatter, scatter, put, isin, nonzero_static)  # type: ignore[assignment]
 TABLE: dict[str, Any] = {function.__name__: function for function in _BY_THEIR_NAMES}
 TABLE |= dict.fromkeys(("__lshift__", "bitwise_left_shift"), _shift_left)
 TABLE |= dict.fromkeys(("__rshift__", "bitwise_right_shift"), _shift_right)

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 
 from enginesmith.core.errors import EnginesmithError
+from enginesmith.frontend.export.lowerings.splicing import identity
 
 LARGEST_MATRIX = 32
+_MOST_HALVINGS = 20
 FEATURES_AT_ONCE = 16  # so a distance's scratch memory is at most this many times its result
 
 
@@ -36,6 +38,14 @@ def _order(matrix: Any) -> int:
     return order
 
 
+def _pivoted(table: Any, rows: Any, step: int) -> tuple[Any, Any, Any]:
+    """The table with this step's row in the pivot row's place, the pivot row, and where that was."""
+    best = torch.where(rows >= step, table[..., step : step + 1].abs(), -1).argmax(-2, keepdim=True)
+    chosen = rows == best
+    pivot = torch.where(chosen, table, 0).sum(-2, keepdim=True)
+    return torch.where(chosen, table[..., step : step + 1, :], table), pivot, best
+
+
 def _eliminate(matrix: Any, right: Any) -> Any:
     """Gauss-Jordan with partial pivoting."""
     order = _order(matrix)
@@ -43,10 +53,7 @@ def _eliminate(matrix: Any, right: Any) -> Any:
     table = torch.cat([matrix.expand(*batch, -1, -1), right.expand(*batch, -1, -1)], -1)
     rows = torch.arange(order)[:, None]
     for step in range(order):
-        best = torch.where(rows >= step, table[..., step : step + 1].abs(), -1).argmax(-2, keepdim=True)
-        chosen = rows == best
-        pivot = torch.where(chosen, table, 0).sum(-2, keepdim=True)
-        table = torch.where(chosen, table[..., step : step + 1, :], table)
+        table, pivot, _ = _pivoted(table, rows, step)
         pivot = pivot / pivot[..., step : step + 1]
         table = torch.where(rows == step, pivot, table - table[..., step : step + 1] * pivot)
     return table[..., order:]
@@ -83,6 +90,60 @@ def cholesky(matrix: Any, upper: bool = False) -> Any:
     return lower.mT if upper else lower
 
 
+def cholesky_solve(right: Any, factor: Any, upper: bool = False) -> Any:
+    lower = (factor.mT if upper else factor).tril()
+    return _eliminate(lower.mT, _eliminate(lower, right))
+
+
+def cholesky_inverse(factor: Any, upper: bool = False) -> Any:
+    half = inverse((factor.mT if upper else factor).tril())
+    return half.mT @ half
+
+
+def triangular_solve(
+    right: Any, matrix: Any, upper: bool = True, transpose: bool = False, unitriangular: bool = False
+) -> tuple[Any, Any]:
+    result = solve_triangular(matrix.mT if transpose else matrix, right, upper != transpose, True, unitriangular)
+    return result, matrix.expand(*result.shape[:-2], -1, -1).clone()
+
+
+def slogdet(matrix: Any) -> tuple[Any, Any]:
+    """From the pivots one by one, since their product may leave FP32's range."""
+    rows = torch.arange(_order(matrix))[:, None]
+    sign, size = matrix.new_ones(matrix.shape[:-2]), matrix.new_zeros(matrix.shape[:-2])
+    for step in range(len(rows)):
+        matrix, row, best = _pivoted(matrix, rows, step)
+        pivot = row[..., step : step + 1]
+        sign, size = (
+            sign * torch.where(best == step, pivot, -pivot).sign()[..., 0, 0],
+            size + pivot[..., 0, 0].abs().log(),
+        )
+        matrix = matrix - matrix[..., step : step + 1] * (row / torch.where(pivot == 0, 1, pivot))
+    return sign, size
+
+
+def logdet(matrix: Any) -> Any:
+    sign, size = slogdet(matrix)
+    return torch.where(sign < 0, torch.nan, size)
+
+
+def matrix_exp(matrix: Any) -> Any:
+    """Taylor's series for the matrix halved until its norm is under 1, and then as many squarings."""
+    norm = matrix.abs().sum(-1, keepdim=True).amax(-2, keepdim=True)
+    halvings = norm.clamp(min=1).log2().ceil().clamp(max=_MOST_HALVINGS)
+    small, one = matrix / 2**halvings, identity(*matrix.shape[-2:], matrix)
+    result = one + small / 11
+    for term in range(10, 0, -1):
+        result = one + small @ result / term
+    for step in range(_MOST_HALVINGS):
+        result = torch.where(step < halvings, result @ result, result)
+    return torch.where(norm > 2**_MOST_HALVINGS, torch.nan, result)
+
+
+def matrix_power(matrix: Any, n: int) -> Any:
+    return torch.linalg.matrix_power(inverse(matrix), -n) if n < 0 else NotImplemented
+
+
 def _with_info(function: Any) -> Any:
     def call(matrix: Any, *args: Any, check_errors: bool = False, **kwargs: Any) -> tuple[Any, Any]:
         return function(matrix, *args, **kwargs), matrix.new_zeros(matrix.shape[:-2], dtype=torch.int32)
@@ -90,6 +151,14 @@ def _with_info(function: Any) -> Any:
     return call
 
 
-TABLE = {"cdist": cdist, "_cdist_forward": cdist, "inverse": inverse, "linalg_solve_triangular": solve_triangular}
+TABLE: dict[str, Any] = {
+    "cdist": cdist,
+    "_cdist_forward": cdist,
+    "inverse": inverse,
+    "linalg_solve_triangular": solve_triangular,
+}
+TABLE |= {one.__name__: one for one in (cholesky, cholesky_solve, cholesky_inverse, triangular_solve, logdet)}
+for _function in (slogdet, matrix_exp, matrix_power):
+    TABLE |= dict.fromkeys((_function.__name__, f"linalg_{_function.__name__}"), _function)
 for _name, _function in (("inv", inverse), ("solve", solve), ("cholesky", cholesky)):
     TABLE |= {f"linalg_{_name}": _function, f"linalg_{_name}_ex": _with_info(_function)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -22,11 +23,45 @@ def median(x: Any, dim: int | None = None, keepdim: bool = False) -> Any:
     return kthvalue(x, (x.shape[dim] + 1) // 2, dim, keepdim)
 
 
-def quantile(x: Any, q: Any, dim: int | None = None, keepdim: bool = False, interpolation: str = "linear") -> Any:
-    rows = (x.flatten() if dim is None else x.movedim(dim, -1)).sort(-1).values
+def nanmedian(x: Any, dim: int | None = None, keepdim: bool = False) -> Any:
+    if dim is None:
+        return nanmedian(x.flatten(), 0)[0]
+    known = ~x.isnan()
+    middle = (known.long().sum(dim, keepdim=True) - 1).clamp(min=0) // 2
+    at = torch.where(known, x, torch.inf).sort(dim).indices.gather(dim, middle)
+    return tuple(part if keepdim else part.squeeze(dim) for part in (x.gather(dim, at), at))
+
+
+def mode(x: Any, dim: int = -1, keepdim: bool = False) -> tuple[Any, ...]:
+    """The smallest of the most frequent values, and its last place."""
+    rows = x.movedim(dim, -1)
+    ranked = rows.sort(-1).values
+    counts = searchsorted(ranked, ranked, right=True) - searchsorted(ranked, ranked)
+    value = ranked.gather(-1, counts.argmax(-1, keepdim=True))
+    place = torch.where(rows == value, torch.arange(rows.shape[-1]), 0).amax(-1, keepdim=True)
+    return tuple(part.movedim(-1, dim) if keepdim else part.squeeze(-1) for part in (value, place))
+
+
+def sort(x: Any, dim: int = -1, descending: bool = False, stable: bool | None = None) -> Any:
+    """ONNX's TopK is stable."""
+    return NotImplemented if stable is None else tuple(x.sort(dim, descending))
+
+
+def argsort(x: Any, dim: int = -1, descending: bool = False, stable: bool | None = None) -> Any:
+    return NotImplemented if stable is None else x.sort(dim, descending).indices
+
+
+def quantile(
+    x: Any, q: Any, dim: int | None = None, keepdim: bool = False, interpolation: str = "linear", skips: bool = False
+) -> Any:
+    rows, count = x.flatten() if dim is None else x.movedim(dim, -1), None
+    if skips:  # NaN, which is put last
+        rows, count = torch.where(rows.isnan(), torch.inf, rows), (~rows.isnan()).long().sum(-1, keepdim=True)
+    rows = rows.sort(-1).values
     shares = q if torch.is_tensor(q) else torch.full((), q, dtype=x.dtype)
-    position = shares.reshape(-1) * (rows.shape[-1] - 1)
-    low, high = (rows.index_select(-1, end.long()) for end in (position.floor(), position.ceil()))
+    position = shares.reshape(-1) * ((rows.shape[-1] if count is None else count) - 1)
+    pick = rows.index_select if count is None else rows.gather
+    low, high = (pick(-1, end.long().clamp(min=0)) for end in (position.floor(), position.ceil()))
     weight = {
         "linear": position.frac(),
         "lower": 0,
@@ -60,4 +95,6 @@ def bucketize(values: Any, boundaries: Any, out_int32: bool = False, right: bool
     return searchsorted(boundaries, values, out_int32, right)
 
 
-TABLE = {one.__name__: one for one in (kthvalue, median, quantile, searchsorted, bucketize)}
+TABLE: dict[str, Any] = {one.__name__: one for one in (kthvalue, median, quantile, searchsorted, bucketize)}
+TABLE |= {one.__name__: one for one in (nanmedian, mode, sort, argsort)}
+TABLE["nanquantile"] = functools.partial(quantile, skips=True)

@@ -72,9 +72,13 @@ def _is_even(x: Any, sizes: Any) -> bool:
 
 
 def _average(x: Any, sizes: Any) -> Any:
-    return NotImplemented if _is_even(x, sizes) or all(same(count, 1) for count in sizes) else average(x, sizes)
+    if all(same(count, 1) for count in sizes) or (len(sizes) < 3 and _is_even(x, sizes)):
+        return NotImplemented
+    if x.ndim == 5 and _is_even(x, sizes):
+        return functional.avg_pool3d(x, [size // count for size, count in zip(x.shape[2:], sizes)])
+    return average(x, sizes).clone()
 
 
-TABLE = {f"adaptive_avg_pool{rank}d": _average for rank in (1, 2, 3)} | {"_adaptive_avg_pool2d": _average}
+TABLE: dict[str, Any] = {f"{mark}adaptive_avg_pool{rank}d": _average for mark in ("", "_") for rank in (1, 2, 3)}
 TABLE |= {f"adaptive_max_pool{rank}d": maximum for rank in (1, 2, 3)}
 TABLE |= {f"avg_pool{rank}d": functools.partial(with_divisor, rank) for rank in (2, 3)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -34,4 +35,39 @@ def squeeze(x: Any, dim: Any = None) -> Any:
     return x if ones else x.clone()
 
 
-TABLE = {one.__name__: one for one in (roll, squeeze)}
+def pad(x: Any, amounts: Any, mode: str = "constant", value: float | None = None) -> Any:
+    """A negative amount may cut off the very edge that the other side repeats."""
+    if mode != "replicate" or not any(isinstance(amount, int) and amount < 0 for amount in amounts):
+        return NotImplemented
+    for axis, before, after in zip(range(x.ndim - 1, -1, -1), amounts[::2], amounts[1::2]):
+        x = x.index_select(axis, (torch.arange(x.shape[axis] + before + after) - before).clamp(0, x.shape[axis] - 1))
+    return x
+
+
+def _at_least(rank: int, x: Any) -> Any:
+    """The exporter makes an ONNX sequence of a list, which only ONNX Runtime has."""
+    if not torch.is_tensor(x):
+        return [_at_least(rank, one) for one in x]
+    sizes = [1] * (min(rank, 2) - x.ndim) + list(x.shape)
+    return x.reshape(sizes + [1] * (rank - len(sizes))).clone()
+
+
+def einsum(equation: str, operands: Any, path: Any = None) -> Any:
+    """ONNX wants every ellipsis to stand for as many axes, and PyTorch broadcasts."""
+    terms = equation.replace(" ", "").partition("->")[0].split(",")
+    hidden = {at: x.ndim - len(term) + 3 for at, (term, x) in enumerate(zip(terms, operands)) if "..." in term}
+    if len(set(hidden.values())) < 2:
+        return NotImplemented
+    operands = list(operands)
+    for at, count in hidden.items():
+        for _ in range(max(hidden.values()) - count):
+            operands[at] = operands[at].unsqueeze(terms[at].index("..."))
+    return torch.einsum(equation, *operands)
+
+
+TABLE: dict[str, Any] = {one.__name__: one for one in (roll, squeeze, pad, einsum)} | {"squeeze_copy": squeeze}
+TABLE |= {f"atleast_{rank}d": functools.partial(_at_least, rank) for rank in (1, 2, 3)}
+TABLE |= dict.fromkeys(("vstack", "row_stack"), lambda pieces: torch.cat(_at_least(2, pieces)))
+TABLE["dstack"] = lambda pieces: torch.cat(_at_least(3, pieces), 2)
+TABLE["hstack"] = lambda pieces: torch.cat(_at_least(1, pieces), int(pieces[0].ndim > 1))
+TABLE["column_stack"] = lambda pieces: torch.cat([x if x.ndim > 1 else x.reshape(-1, 1) for x in pieces], 1)

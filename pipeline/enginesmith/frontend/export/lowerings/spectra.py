@@ -129,6 +129,16 @@ def pinv(matrix: Any, rcond: Any = None, hermitian: bool = False, atol: Any = No
     return (right.mT * torch.where(counted, 1 / values.clamp(min=_TINY), 0).unsqueeze(-2)) @ left.mT
 
 
+def lstsq(matrix: Any, right: Any, rcond: float | None = None, driver: str | None = None) -> Any:
+    """With the default driver on a CPU, which gives neither residuals nor singular values."""
+    if driver not in (None, "gelsy"):
+        raise EnginesmithError("only its default driver is written out")
+    is_vector = right.ndim == 1 or (right.ndim == matrix.ndim - 1 and right.shape == matrix.shape[:-1])
+    solution = pinv(matrix, rtol=rcond) @ (right.unsqueeze(-1) if is_vector else right)
+    nothing = matrix.new_zeros(0)
+    return solution.squeeze(-1) if is_vector else solution, nothing, rank(matrix, rtol=rcond), nothing.clone()
+
+
 def rank(matrix: Any, tol: Any = None, hermitian: bool = False, atol: Any = None, rtol: Any = None) -> Any:
     atol, rtol = (atol, rtol) if tol is None else (tol, 0.0)
     return _counted(matrix, _values(_whole(matrix, hermitian)), atol, rtol).long().sum(-1)
@@ -167,6 +177,7 @@ TABLE: dict[str, Any] = {
     "svd": _old_svd,
     "linalg_svdvals": _values,
     "linalg_pinv": pinv,
+    "linalg_lstsq": lstsq,
     "pinverse": lambda matrix, rcond=1e-15: pinv(matrix, rcond),
     "linalg_matrix_rank": rank,
     "linalg_matrix_norm": norm,

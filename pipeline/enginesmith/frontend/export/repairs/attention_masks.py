@@ -10,10 +10,20 @@ from torch.nn.modules import transformer
 from enginesmith.frontend.export.repairs.session import Session
 
 
+def _with_four_axes(x: Any, leading: Any) -> Any:
+    x = x[(None,) * max(4 - x.ndim, 0)]
+    return x.expand(*leading, *x.shape[-3:]).flatten(0, -4) if leading else x
+
+
 def repair(session: Session) -> None:
     def attend(
         function: Any, query: Any, key: Any, value: Any, attn_mask: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
+        if query.ndim != 4 and not torch.jit.is_tracing():  # the exporter takes no other rank
+            leading = torch.broadcast_shapes(*(x.shape[:-3] for x in (query, key, value)))
+            given = (x if x is None else _with_four_axes(x, leading) for x in (query, key, value, attn_mask))
+            result = attend(function, *given, *args, **kwargs)
+            return result.reshape(*leading, *result.shape[-min(max(query.ndim, key.ndim), 3) :])
         if session.signature.generation:
             # No token reads what a prompt's padding gives. The exporter would scale all the cached keys in each step.
             scale = kwargs.pop("scale", None) or query.shape[-1] ** -0.5
