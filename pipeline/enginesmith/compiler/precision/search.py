@@ -47,6 +47,9 @@ class Clock:
     def elapsed(self) -> float:
         return time.monotonic() - self._start
 
+    def steps_left(self, seconds_each: float, share: float) -> int:
+        return int(min((share * self._seconds - self.elapsed) / max(seconds_each, 1e-9), 1e9))
+
     def spent(self, share: float = 1.0) -> bool:
         """Ask only where there is a step left to take."""
         over = self.elapsed >= share * self._seconds
@@ -54,14 +57,21 @@ class Clock:
         return over
 
 
+def _runs(names: Sequence[str], most: int) -> list[Group]:
+    width = math.ceil(len(names) / most) or 1
+    return [list(names[start : start + width]) for start in range(0, len(names), width)]
+
+
 def rank(names: Sequence[str], error_alone: Callable[[Group], float], clock: Clock) -> list[Group]:
     """Runs of neighbouring layers, by the error that each causes when it alone is reduced. The worst comes first."""
-    width = math.ceil(len(names) / MOST_GROUPS) or 1
-    groups = [list(names[start : start + width]) for start in range(0, len(names), width)]
-    errors: dict[int, float] = {}
+    groups, start = _runs(names, MOST_GROUPS), clock.elapsed
+    errors = {0: error_alone(groups[0])} if groups else {}
+    if (affordable := clock.steps_left(clock.elapsed - start, 0.7)) < len(groups) - 1:
+        # Longer runs of all the layers tell more than short runs of a few.
+        clock.cut_short, groups = True, groups[:1] + _runs(names[len(groups[0]) :], max(affordable, 1))
     # The ends of a network are the usual suspects, so they go first in case time runs out.
-    for index in sorted(range(len(groups)), key=lambda index: min(index, len(groups) - 1 - index)):
-        if errors and clock.spent(0.7):
+    for index in sorted(range(1, len(groups)), key=lambda index: min(index, len(groups) - 1 - index)):
+        if clock.spent(0.7):
             break
         workers.progress("ranking layers by sensitivity", len(errors) / len(groups))
         errors[index] = error_alone(groups[index])

@@ -14,6 +14,7 @@ from enginesmith.core.records import Point, Signature
 from enginesmith.core.samples import Arrays, Sample, SampleSet, generate, joined, point_of
 from enginesmith.frontend.data.datasets import splits_by_row
 from enginesmith.frontend.export.references import MOST_WORK, every_size
+from enginesmith.measure.answers import CANDIDATES
 from enginesmith.measure.comparison import FEWEST_ROWS, Run
 
 _FEWEST_VALUES, _MOST_ROWS = 32, 16  # a small output needs more samples for a steady average
@@ -31,7 +32,8 @@ def write(run: Run, weights: int, signature: Signature, points: list[Point], dat
         rows, values, calls = signature.count(point) * judged.count(point), 0, _calls(signature, held, point)
         while rows < FEWEST_ROWS or (0 < values < _FEWEST_VALUES and rows < _MOST_ROWS):
             resized.add(sample := _answered(run, signature, next(calls), point))
-            rows, values = rows + signature.count(point), values + min(x.size for x in sample.outputs.values())
+            counted = max if CANDIDATES in sample.outputs else min  # a `count` is judged by all the scores behind it
+            rows, values = rows + signature.count(point), values + counted(x.size for x in sample.outputs.values())
 
     for point in points:
         judge(point)

@@ -59,6 +59,17 @@ def _fft(kind: str, default_axes: Any) -> Any:
     return one if default_axes == -1 else many
 
 
+def _hermitian(plain: Any, inverse: bool) -> Any:
+    """The real transform in the other direction, of the conjugate."""
+
+    def transform(x: Any, *args: Any, norm: str | None = None, **named: Any) -> Any:
+        other = {"ortho": "ortho", "forward": "backward"}.get(str(args[2] if len(args) > 2 else norm), "forward")
+        z = plain(x if inverse else Pair(pair(x).real, -pair(x).imag), *args[:2], norm=other, **named)
+        return Pair(z.real, -z.imag) if inverse else z
+
+    return transform
+
+
 def _basis(n_fft: int, bins: int, win_length: int | None, window: Any, dtype: Any) -> tuple[Any, Any, Any]:
     """The cosines and negated sines of each bin under the window, and the window at full width."""
     width = win_length or n_fft
@@ -114,3 +125,6 @@ def istft(
 TABLE = {"stft": stft, "istft": istft}
 for _kind in ("fft", "ifft", "rfft", "irfft"):
     TABLE |= {f"fft_{_kind}{suffix}": _fft(_kind, axes) for suffix, axes in (("", -1), ("2", (-2, -1)), ("n", None))}
+for _end in ("", "2", "n"):
+    TABLE[f"fft_hfft{_end}"] = _hermitian(TABLE[f"fft_irfft{_end}"], False)
+    TABLE[f"fft_ihfft{_end}"] = _hermitian(TABLE[f"fft_rfft{_end}"], True)

@@ -31,6 +31,15 @@ def cdist(a: Any, b: Any, p: float = 2, compute_mode: int | None = None) -> Any:
     return total if p in (0, 1, math.inf) else total.sqrt() if p == 2 else total ** (1 / p)  # type: ignore[union-attr,operator]
 
 
+def pdist(x: Any, p: float = 2) -> Any:
+    """Row by row, the distances above the diagonal."""
+    count = x.shape[0]
+    at, rows = torch.arange(count * (count - 1) // 2), torch.arange(count)
+    row = (at[:, None] >= rows[1:] * (2 * count - rows[1:] - 1) // 2).long().sum(1)
+    column = at - row * (2 * count - row - 1) // 2 + row + 1
+    return cdist(x, x, p, 2).flatten().index_select(0, row * count + column)
+
+
 def _order(matrix: Any) -> int:
     order = matrix.shape[-1]
     if not isinstance(order, int) or order > LARGEST_MATRIX:
@@ -157,7 +166,7 @@ TABLE: dict[str, Any] = {
     "inverse": inverse,
     "linalg_solve_triangular": solve_triangular,
 }
-TABLE |= {one.__name__: one for one in (cholesky, cholesky_solve, cholesky_inverse, triangular_solve, logdet)}
+TABLE |= {one.__name__: one for one in (pdist, cholesky, cholesky_solve, cholesky_inverse, triangular_solve, logdet)}
 for _function in (slogdet, matrix_exp, matrix_power):
     TABLE |= dict.fromkeys((_function.__name__, f"linalg_{_function.__name__}"), _function)
 for _name, _function in (("inv", inverse), ("solve", solve), ("cholesky", cholesky)):
