@@ -27,7 +27,7 @@ def test_special_functions(name):
 def test_inverses_of_the_error_function_and_the_trigamma():
     assert_close(TABLE["erfinv"](2 * SHARES - 1), torch.erfinv(2 * SHARES - 1), rtol=2e-5, atol=1e-7)
     assert_close(TABLE["special_ndtri"](SHARES), special.ndtri(SHARES), rtol=2e-5, atol=1e-6)
-    x = LINE[LINE != LINE.round()]
+    x = LINE[LINE.round() != LINE]
     assert_close(TABLE["polygamma"](1, x), torch.polygamma(1, x.double()).float(), rtol=1e-4, atol=0)
 
 
@@ -73,7 +73,7 @@ def test_what_follows_from_the_factorisations():
     factor, flat = linalg.cholesky(x @ x.mT + torch.eye(4)), x[..., :2] @ right.mT
     assert_close(TABLE["linalg_pinv"](flat, rtol=1e-4), linalg.pinv(flat, rtol=1e-4), atol=1e-4, rtol=0)
     assert_close(TABLE["linalg_matrix_rank"](flat, 1e-4), linalg.matrix_rank(flat, 1e-4))
-    assert_close(TABLE["linalg_lstsq"](right, x)[0], linalg.lstsq(right, x).solution, atol=1e-5, rtol=0)
+    assert_close(spectra.lstsq(right, x).solution, linalg.lstsq(right, x).solution, atol=1e-5, rtol=0)
     assert_close(TABLE["cholesky_solve"](right, factor), torch.cholesky_solve(right, factor))
     assert_close(TABLE["cholesky_inverse"](factor.mT, True), torch.cholesky_inverse(factor))
     assert_close(TABLE["linalg_slogdet"](x * 1e15), tuple(linalg.slogdet(x * 1e15)))

@@ -49,7 +49,7 @@ class TensorSpec(Record):
     dtype: str
     shape: list[int | str]
     range: tuple[int | float, int | float] | None = None
-    noise: bool = Field(False, exclude_if=lambda noise: not noise)
+    noise: bool = Field(default=False, exclude_if=lambda noise: not noise)
     """It stands for the model's random numbers, and takes values from the standard normal distribution."""
 
     def at(self, point: Point) -> tuple[int, ...]:

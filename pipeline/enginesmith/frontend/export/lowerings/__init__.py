@@ -15,6 +15,7 @@ from enginesmith.frontend.export.lowerings import (
     fourier,
     high_ranks,
     indexing,
+    layers,
     linear_algebra,
     ordering,
     pooling,
@@ -28,7 +29,7 @@ from enginesmith.frontend.export.lowerings.splicing import Pair, operator_name, 
 
 # By ATen's name. A function takes that operator's arguments, and may return NotImplemented to leave a node alone.
 TABLE = {**indexing.TABLE, **linear_algebra.TABLE, **ordering.TABLE, **pooling.TABLE, **scans.TABLE}
-TABLE |= division.TABLE | resizing.TABLE | shapes.TABLE | special.TABLE | spectra.TABLE
+TABLE |= division.TABLE | layers.TABLE | resizing.TABLE | shapes.TABLE | special.TABLE | spectra.TABLE
 
 
 def apply(program: Any, notes: list[Repair]) -> Any:

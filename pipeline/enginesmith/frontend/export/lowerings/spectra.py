@@ -132,11 +132,12 @@ def pinv(matrix: Any, rcond: Any = None, hermitian: bool = False, atol: Any = No
 def lstsq(matrix: Any, right: Any, rcond: float | None = None, driver: str | None = None) -> Any:
     """With the default driver on a CPU, which gives neither residuals nor singular values."""
     if driver not in (None, "gelsy"):
-        raise EnginesmithError("only its default driver is written out")
+        raise EnginesmithError("lstsq cannot be exported with this `driver`; leave it out")
     is_vector = right.ndim == 1 or (right.ndim == matrix.ndim - 1 and right.shape == matrix.shape[:-1])
     solution = pinv(matrix, rtol=rcond) @ (right.unsqueeze(-1) if is_vector else right)
     nothing = matrix.new_zeros(0)
-    return solution.squeeze(-1) if is_vector else solution, nothing, rank(matrix, rtol=rcond), nothing.clone()
+    parts = solution.squeeze(-1) if is_vector else solution, nothing, rank(matrix, rtol=rcond), nothing.clone()
+    return torch.return_types.linalg_lstsq(parts)  # type: ignore[attr-defined]
 
 
 def rank(matrix: Any, tol: Any = None, hermitian: bool = False, atol: Any = None, rtol: Any = None) -> Any:
@@ -146,6 +147,8 @@ def rank(matrix: Any, tol: Any = None, hermitian: bool = False, atol: Any = None
 
 def norm(matrix: Any, ord: Any = "fro", dim: Any = (-2, -1), keepdim: bool = False, dtype: Any = None) -> Any:
     axes = list(dim or range(matrix.ndim))
+    if dim is None and keepdim and (ord is None or len(axes) == 1):  # where the exporter forgets `keepdim`
+        return torch.linalg.norm(matrix, ord, dtype=dtype).reshape([1] * matrix.ndim)
     if ord not in (2, -2, "nuc") or len(axes) != 2:
         return NotImplemented
     values = _values(matrix.to(dtype or matrix.dtype).movedim(axes, (-2, -1)))
@@ -177,7 +180,6 @@ TABLE: dict[str, Any] = {
     "svd": _old_svd,
     "linalg_svdvals": _values,
     "linalg_pinv": pinv,
-    "linalg_lstsq": lstsq,
     "pinverse": lambda matrix, rcond=1e-15: pinv(matrix, rcond),
     "linalg_matrix_rank": rank,
     "linalg_matrix_norm": norm,

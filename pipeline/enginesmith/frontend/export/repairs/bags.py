@@ -31,8 +31,11 @@ def _bags(ids: Any, table: Any, offsets: Any, mode: str, weights: Any, last_offs
 
 def repair(session: Session) -> None:
     def embedding_bag(function: Any, input: Any, weight: Any, **named: Any) -> Any:
-        if named.get("max_norm") is not None or torch.jit.is_tracing():
+        if torch.jit.is_tracing():
             return function(input, weight, **named)
+        if (most := named["max_norm"]) is not None:
+            norms = weight.norm(named["norm_type"], 1, keepdim=True)
+            weight = weight * torch.where(norms > most, most / (norms + 1e-7), 1)
         session.note("embedding_bag", "written as a lookup and a reduction")
         keys = "offsets", "mode", "per_sample_weights", "include_last_offset", "padding_idx"
         return _bags(input, weight, *(named[key] for key in keys))

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from enginesmith.frontend.export.lowerings import spectra
 from enginesmith.frontend.export.repairs.session import Session
 
 
@@ -43,6 +44,7 @@ def repair(session: Session) -> None:
 
         return handle
 
-    homes = torch, torch.Tensor
-    for form in (cov, corrcoef, masked_select, combinations):
-        session.on_torch(filter(None, (getattr(home, form.__name__, None) for home in homes)), handler(form))
+    for form in (cov, corrcoef, masked_select):
+        session.on_torch([getattr(home, form.__name__) for home in (torch, torch.Tensor)], handler(form))
+    session.on_torch([torch.combinations], handler(combinations))
+    session.on_torch([torch.linalg.lstsq], handler(spectra.lstsq))
