@@ -81,10 +81,12 @@ class Reduce(Job[Reduced]):
         return job.reduce(search.Task(**task), folder, self.only_ranks)
 
 
-def job_for(run: Run, target: Target, graph: Files, bundle: Bundle, known: Exported, real: bool) -> Reduce | None:
+def job_for(
+    run: Run, target: Target, graph: Files, bundle: Bundle, known: Exported | None, real: bool
+) -> Reduce | None:
     """The job that takes a float graph to the target's precision, where one is needed."""
     form, precision, statistics = backends.form(target), PRECISIONS[target.precision], None
-    quantiser, learnt = known.quantiser, known.learnt if precision == INT8 else []
+    quantiser, learnt = known and known.quantiser, known.learnt if known and precision == INT8 else []
     if quantiser and precision != INT8:
         raise EnginesmithError(
             f"the model is quantised already ({quantiser}), so this would not be {target.precision.upper()}. "

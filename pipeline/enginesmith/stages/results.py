@@ -21,7 +21,6 @@ class Results:
 
     stand_ins: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
-    replaceable: list[str] = field(default_factory=list)
     passes: dict[str, int] = field(default_factory=dict)
     reduction: Reduced | None = None
     graph: Files | None = None
@@ -38,6 +37,7 @@ class Results:
     refit: str | None = None
     refit_reason: str | None = None
     added_bytes: int = 0
+    replaceable: list[str] = field(default_factory=list)
 
     @contextlib.contextmanager
     def failing_alone(self) -> Iterator[None]:

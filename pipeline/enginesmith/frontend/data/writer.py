@@ -151,7 +151,7 @@ class Writer:
             given = self._frames(opened, contents) if self.frames else self._preprocessed(opened, "images", origin)
         else:
             given = self._preprocessed(contents, "texts", origin)
-        inputs = {}
+        inputs: Arrays = {}
         for spec in self.signature.inputs:
             if spec.noise:  # the same for the same sample, so that repeats are still found
                 seed = zlib.crc32(b"".join(x.tobytes() for x in inputs.values()))

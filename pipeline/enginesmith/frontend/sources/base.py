@@ -90,7 +90,7 @@ class Source:
         if count := config.model.noise:
             if NOISE in inputs:
                 raise ConfigError(f"inputs.{NOISE}: model.noise adds an input of that name; rename or remove this one")
-            shape = [_NOISE_VALUES if count is True else count]
+            shape: list[int | str] = [_NOISE_VALUES if count is True else count]
             specs.append(TensorSpec(name=NOISE, dtype="float32", shape=shape, range=(-6, 6), noise=True))
         state = {name: getattr(one, "from") for name, one in config.state.items()}
         return Signature.model_validate({"inputs": specs, "dims": dims, "state": state})

@@ -140,7 +140,7 @@ def matrix_exp(matrix: Any) -> Any:
     """Taylor's series for the matrix halved until its norm is under 1, and then as many squarings."""
     norm = matrix.abs().sum(-1, keepdim=True).amax(-2, keepdim=True)
     halvings = norm.clamp(min=1).log2().ceil().clamp(max=_MOST_HALVINGS)
-    small, one = matrix / 2**halvings, identity(*matrix.shape[-2:], matrix)
+    small, one = matrix / 2**halvings, identity(matrix.shape[-1], matrix.shape[-1], matrix)
     result = one + small / 11
     for term in range(10, 0, -1):
         result = one + small @ result / term
@@ -167,7 +167,6 @@ TABLE: dict[str, Any] = {
     "linalg_solve_triangular": solve_triangular,
 }
 TABLE |= {one.__name__: one for one in (pdist, cholesky, cholesky_solve, cholesky_inverse, triangular_solve, logdet)}
-for _function in (slogdet, matrix_exp, matrix_power):
-    TABLE |= dict.fromkeys((_function.__name__, f"linalg_{_function.__name__}"), _function)
+TABLE |= {home + one.__name__: one for one in (slogdet, matrix_exp, matrix_power) for home in ("", "linalg_")}
 for _name, _function in (("inv", inverse), ("solve", solve), ("cholesky", cholesky)):
     TABLE |= {f"linalg_{_name}": _function, f"linalg_{_name}_ex": _with_info(_function)}

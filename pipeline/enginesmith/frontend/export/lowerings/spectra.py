@@ -110,10 +110,8 @@ def _values(matrix: Any, driver: str | None = None) -> Any:
 def _counted(matrix: Any, values: Any, atol: Any, rtol: Any) -> Any:
     """Which singular values count, as PyTorch documents for `matrix_rank` and `pinv`."""
     usual = torch.finfo(matrix.dtype).eps * torch.sym_max(*matrix.shape[-2:])
-    atol, rtol = (
-        one.to(values.dtype).unsqueeze(-1) if torch.is_tensor(one) else one
-        for one in (0.0 if atol is None else atol, rtol)
-    )
+    atol, rtol = (one.to(values.dtype).unsqueeze(-1) if torch.is_tensor(one) else one for one in (atol, rtol))
+    atol = 0.0 if atol is None else atol
     if rtol is None:
         rtol = torch.where(atol > 0, 0.0, usual) if torch.is_tensor(atol) else 0.0 if atol > 0 else usual
     return (values > atol) & (values > rtol * values[..., :1])
@@ -137,7 +135,7 @@ def lstsq(matrix: Any, right: Any, rcond: float | None = None, driver: str | Non
     solution = pinv(matrix, rtol=rcond) @ (right.unsqueeze(-1) if is_vector else right)
     nothing = matrix.new_zeros(0)
     parts = solution.squeeze(-1) if is_vector else solution, nothing, rank(matrix, rtol=rcond), nothing.clone()
-    return torch.return_types.linalg_lstsq(parts)  # type: ignore[attr-defined]
+    return torch.return_types.linalg_lstsq(parts)
 
 
 def rank(matrix: Any, tol: Any = None, hermitian: bool = False, atol: Any = None, rtol: Any = None) -> Any:

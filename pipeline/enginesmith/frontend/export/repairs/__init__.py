@@ -10,6 +10,7 @@ from enginesmith.frontend.export.repairs import (
     bags,
     branches,
     caches,
+    choices,
     chosen_loops,
     composites,
     custom_operators,
@@ -22,6 +23,7 @@ from enginesmith.frontend.export.repairs import (
     pooling,
     recurrent,
     sizes,
+    skipped_turns,
     sparse,
 )
 
@@ -42,6 +44,8 @@ ALL = (
     flex_attention.repair,
     sparse.repair,
     branches.repair,
+    choices.repair,
     chosen_loops.repair,
+    skipped_turns.repair,
     gradients.repair,
 )

@@ -42,8 +42,10 @@ def repair(session: Session) -> None:
 
     def bincount(_: Any, input: Any, weights: Any = None, minlength: Any = 0) -> Any:
         session.note("bincount", "written as a scatter")
-        largest = torch.cat([input.long(), torch.full((1,), -1)]).amax(0)
-        length = torch.maximum(largest + 1, torch.full((), minlength)).item()
+        length, count = minlength, session.choices_of(input)
+        if not count or not isinstance(minlength, int) or count > minlength:
+            largest = torch.cat([input.long(), torch.full((1,), -1)]).amax(0)
+            length = torch.maximum(largest + 1, torch.full((), minlength)).item()
         if isinstance(length, torch.SymInt):
             torch._check(length >= minlength)
         if weights is None:

@@ -11,7 +11,7 @@ import builtins
 import contextlib
 import gc
 import linecache
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -39,11 +39,13 @@ def _identity(code: CodeType) -> tuple[Any, ...]:
 
 
 @contextlib.contextmanager
-def redirected(files: Collection[str], hook: Callable[[Any], Any]) -> Iterator[None]:
+def redirected(files: Collection[str], hook: Callable[[Any], Any], edits: Iterable[Any] = ()) -> Iterator[None]:
     twins: dict[tuple[Any, ...], CodeType | None] = {}
     for file in files:
         try:
-            tree = ast.fix_missing_locations(_Redirect().visit(ast.parse("".join(linecache.getlines(file)))))
+            tree = ast.parse("".join(linecache.getlines(file)))
+            for edit in (*edits, _Redirect().visit, ast.fix_missing_locations):
+                tree = edit(tree)
             module = compile(tree, file, "exec", dont_inherit=True)
         except (SyntaxError, ValueError, RecursionError):
             continue

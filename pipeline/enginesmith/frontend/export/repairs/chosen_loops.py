@@ -1,4 +1,4 @@
-"""A loop over `mask.nonzero()`, such as that over the experts which got a token.
+"""A loop over `mask.nonzero()`, or over the `unique()` of chosen indices, such as that over the experts in use.
 
 It runs once for every position of the mask. What a turn writes is kept only where the mask has that position.
 """
@@ -20,10 +20,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from enginesmith.core.errors import EnginesmithError
 from enginesmith.frontend.export.repairs.session import Session
+from enginesmith.frontend.export.repairs.skipped_turns import MUTATING
 
 MOST_TURNS = 512
-_FLATTENING = ("flatten", "squeeze", "view", "reshape", "ravel")
-_MUTATING = {"append", "extend", "insert", "pop", "add", "update", "setdefault", "remove", "clear"}
+_FLATTENING = ("flatten", "squeeze", "view", "reshape", "ravel", "cpu")
 
 
 def _carried(frame: FrameType) -> set[str]:
@@ -40,7 +40,7 @@ def _carried(frame: FrameType) -> set[str]:
         stores = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
         owner = node.value if isinstance(node, ast.Attribute | ast.Subscript) else None
         held = frame.f_locals.get(getattr(owner, "id", ""))
-        changes = getattr(node, "attr", "") in _MUTATING or isinstance(getattr(node, "ctx", None), ast.Store)
+        changes = getattr(node, "attr", "") in MUTATING or isinstance(getattr(node, "ctx", None), ast.Store)
         leaves = isinstance(node, ast.Break | ast.Return | ast.Yield | ast.Global | ast.Nonlocal)
         if stores or leaves or (changes and owner is not None and not torch.is_tensor(held) and held is not None):
             raise _refusal("changes more than tensors, or ends early")
@@ -64,6 +64,12 @@ def repair(session: Session) -> None:
             masks[result[0] if isinstance(result, tuple) else result] = mask != 0
         return result
 
+    def unique(function: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
+        result = function(input, *args, **kwargs)
+        if (count := session.choices_of(input)) and torch.is_tensor(result) and result.ndim == 1:
+            masks[result] = (input.reshape(-1, 1) == torch.arange(count)).any(0)
+        return result
+
     def flattened(function: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
         result = function(tensor, *args, **kwargs)
         if tensor in masks and result.ndim == 1:
@@ -76,11 +82,12 @@ def repair(session: Session) -> None:
             raise _refusal(f"has more than {MOST_TURNS} possible turns")
         carried = _carried(frame := sys._getframe(1))
         for position in range(len(mask)):
-            before = {name: frame.f_locals.get(name) for name in carried}
+            before: dict[str, Any] = {name: frame.f_locals.get(name) for name in carried}
             with session.writes_only_if(mask[position]):
                 yield item(position)
             for name, old in before.items():
-                if (new := frame.f_locals.get(name)) is old:
+                new: Any = frame.f_locals.get(name)
+                if new is old:
                     continue
                 if not (
                     torch.is_tensor(old) and torch.is_tensor(new) and (old.ndim, old.dtype) == (new.ndim, new.dtype)
@@ -95,6 +102,7 @@ def repair(session: Session) -> None:
         return turns(masks[tensor], lambda position: kind([position] if tensor.ndim == 2 else position))
 
     session.on_torch([torch.nonzero, torch.Tensor.nonzero, torch.where], nonzero)
+    session.on_torch([torch.unique, torch.Tensor.unique], unique)
     session.on_torch([getattr(torch.Tensor, name) for name in _FLATTENING], flattened)
     for owner, name in ((torch.Tensor, "__iter__"), (FakeTensor, "tolist")):
         session.patch(owner, name, functools.partialmethod(iterated, getattr(owner, name)))

@@ -10,6 +10,7 @@ from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from enginesmith.core import usercode
 from enginesmith.core.records import Repair
@@ -36,6 +37,8 @@ class Session:
         self._torch = _Interceptor()
         self._calls: list[tuple[Callable[[Any], bool], Handler]] = []
         self._around: list[Handler] = []
+        self._edits: list[Callable[[Any], Any]] = []
+        self.choices = WeakIdKeyDictionary()
         self.cleanup = contextlib.ExitStack()
 
     def note(self, name: str, detail: str, source: str | None = None) -> None:
@@ -71,6 +74,15 @@ class Session:
         test = functions if callable(functions) else lambda callee: any(callee is one for one in functions)
         self._calls.append((test, handler))
 
+    def on_source(self, edit: Callable[[Any], Any]) -> None:
+        """Change the syntax tree of each of the user's files, in memory."""
+        self._edits.append(edit)
+
+    def choices_of(self, tensor: Any) -> int | None:
+        """A number that all of its values are under, where `choices` has followed them from 0 on."""
+        version, count = self.choices.get(tensor, (None, None))
+        return count if count and version == tensor._version else None
+
     def around(self, handler: Handler) -> None:
         """Handle the call of the whole model."""
         self._around.append(handler)
@@ -79,12 +91,12 @@ class Session:
         self.cleanup.enter_context(mock.patch.object(owner, name, value))
 
     def call(self, function: Callable[..., Any], tensors: Sequence[Any]) -> Any:
-        self._torch, self._calls, self._around = _Interceptor(), [], []
+        self._torch, self._calls, self._around, self._edits = _Interceptor(), [], [], []
         with self.cleanup:
             for repair in self._repairs:
                 repair(self)
             if self._calls:
-                self.cleanup.enter_context(call_sites.redirected(self.seen.files, self._callee))
+                self.cleanup.enter_context(call_sites.redirected(self.seen.files, self._callee, self._edits))
             for handler in self._around:
                 function = functools.partial(handler, function)
             with self._torch:

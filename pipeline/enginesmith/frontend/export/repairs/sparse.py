@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from enginesmith.core.errors import EnginesmithError
 from enginesmith.frontend.export.repairs.session import Session
@@ -74,6 +74,16 @@ class Sparse(torch.nn.Module):
 
     mm = matmul = __matmul__
 
+    def sum(self, dim: Any = None) -> Any:
+        """A dense tensor."""
+        summed = range(self.ndim) if dim is None else [axis % self.ndim for axis in tree_leaves(dim)]
+        kept = [axis for axis in range(self.ndim) if axis not in summed]
+        return (
+            Sparse(self.at[kept], self.entries, [self.shape[a] for a in kept]).to_dense()
+            if kept
+            else self.entries.sum()
+        )
+
     def __mul__(self, other: Any) -> Any:
         is_number = not isinstance(other, torch.Tensor | Sparse)
         return Sparse(self.at, self.entries * other, self.shape) if is_number else self.to_dense() * other
@@ -88,6 +98,8 @@ class Sparse(torch.nn.Module):
                 return left @ right
             if right.ndim == 2:
                 return right.t() @ left if left.ndim == 1 else (right.t() @ left.mT).mT
+        if func is torch._sparse_sum:
+            return args[0].sum(*args[1:])
         args, kwargs = tree_map_only(Sparse, Sparse.to_dense, (args, kwargs or {}))
         return func(*args, **kwargs)
 
