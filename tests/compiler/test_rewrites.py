@@ -1,5 +1,8 @@
 """Each graph rewrite against PyTorch, on seeded random settings, with dynamic sizes."""
 
+import dataclasses
+
+import fuzz
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -9,7 +12,7 @@ import torchvision
 from enginesmith.backends.onnxruntime import driver as onnxruntime
 from enginesmith.compiler.graphs import files, nodes, tidying
 from enginesmith.compiler.graphs.builder import Builder, Decline
-from enginesmith.compiler.rewrites import driver
+from enginesmith.compiler.rewrites import driver, folding
 from enginesmith.compiler.support.checker import Checker
 from enginesmith.config.targets import Target
 from hypothesis import given, settings
@@ -84,10 +87,41 @@ def test_col2im(kernel, stride, padding, dilation, sized_at_run_time):
     size, block = {"size": np.array([8, 9])}, {"block": np.array(kernel)}
     live, fixed = ({"x": columns} | size, block) if sized_at_run_time else ({"x": columns}, size | block)
     options = {"strides": stride, "dilations": dilation, "pads": padding * 2, "dynamic": (2,)}
-    close(
-        rewritten("fold_as_transposed_convolution", "Col2Im", live, fixed, **options),
-        F.fold(columns, (8, 9), kernel, dilation, padding, stride),
-    )
+    for form in ("fold_as_transposed_convolution", "fold_by_scattering"):
+        wanted = F.fold(columns, (8, 9), kernel, dilation, padding, stride)
+        close(rewritten(form, "Col2Im", live, fixed, **options), wanted)
+
+
+@pytest.mark.parametrize("fault", ["wrong", "unbuildable"])
+def test_the_next_form_gets_its_turn(project, monkeypatch, fault):
+    def spoilt(g, node, sound=RULES["fold_as_transposed_convolution"].lower):
+        folded = sound(g, node)
+        if fault == "wrong":
+            return folded * 1.01
+        return g.reshape(g.Squeeze(g.Unsqueeze(folded, axes=[0])), g.entries(g.Shape(folded), 4))  # of no known rank
+
+    rule = dataclasses.replace(RULES["fold_as_transposed_convolution"], lower=spoilt)
+    monkeypatch.setattr(folding, rule.name, rule)
+    project.pool = fuzz.InProcess()
+    project.model("""
+        class Model(nn.Module):
+            def forward(self, x):
+                return F.fold(x.view(-1, 2, 3), (1, 4), (1, 2))
+    """)
+    project.assert_faithful(report := project.deploy(["tensorrt-rtx"], speed_passes=False))
+    assert [finding.rewrite for finding in report.findings] == ["fold_by_scattering"]
+
+
+def test_a_vendors_error_names_the_line(project):
+    project.model("""
+        class Model(nn.Module):
+            def forward(self, x):
+                y = x.tanh().cumsum(1)
+                y = y.new_zeros((y[0, 0] > 0).long().item() + 1) + y.sum()  # sized
+                return y.exp().sum()
+    """)
+    reason = project.deploy(["tensorrt-rtx"]).reason
+    assert f"{project.line('# sized')}: tensorrt-rtx cannot take it" in reason and "model.until" in reason
 
 
 @pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])

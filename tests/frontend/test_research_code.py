@@ -255,3 +255,37 @@ def test_forms_that_the_exporter_or_a_runtime_gets_wrong(project):
     """)  # noqa: E501
     findings = {(one.backend, one.op) for one in deployed(project).findings}
     assert {("openvino", "IsNaN"), ("tensorrt-rtx", "Softmax")} <= findings
+
+
+ROUTINGS = {
+    "skipped turn": """
+        for number, expert in enumerate(self.experts):
+            mask = chosen == number
+            if not mask.any():
+                continue
+            total[mask] += expert(x[mask])
+            if mask.sum() > 1:
+                turns = turns * 2 + number""",
+    "loop over nonzero()": """
+        for number in chosen.unique():
+            total[chosen == number] = self.experts[number](x[chosen == number])
+            turns += 1""",
+    "bincount": """
+        order = chosen.argsort(stable=True)
+        parts = x[order].split(chosen.bincount(minlength=6).tolist())
+        total[order] = torch.cat([expert(part) for expert, part in zip(self.experts, parts)])""",
+}
+
+
+@pytest.mark.parametrize("repair", ROUTINGS)
+def test_other_ways_to_choose_experts(project, repair):
+    project.model(f"""
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList(nn.Linear(6, 6) for _ in range(6))
+    def forward(self, x):
+        chosen, total, turns = x.argmax(1), torch.zeros_like(x), x.new_ones(1){ROUTINGS[repair]}
+        return total, turns
+    """)
+    deployed(project, repair)
