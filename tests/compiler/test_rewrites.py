@@ -98,7 +98,9 @@ def test_the_next_form_gets_its_turn(project, monkeypatch, fault):
         folded = sound(g, node)
         if fault == "wrong":
             return folded * 1.01
-        return g.reshape(g.Squeeze(g.Unsqueeze(folded, axes=[0])), g.entries(g.Shape(folded), 4))  # of no known rank
+        one = g.slice(g.Reshape(folded, [-1]), 0, 0, 1)
+        twice = g.ScatterElements(g.constant([0.0]), [0, 0], g.reshape(g.Concat(one, one, axis=0), [2]))
+        return folded + (twice - one)  # TensorRT wants no more indices than elements
 
     rule = dataclasses.replace(RULES["fold_as_transposed_convolution"], lower=spoilt)
     monkeypatch.setattr(folding, rule.name, rule)
@@ -117,7 +119,7 @@ def test_a_vendors_error_names_the_line(project):
         class Model(nn.Module):
             def forward(self, x):
                 y = x.tanh().cumsum(1)
-                y = y.new_zeros((y[0, 0] > 0).long().item() + 1) + y.sum()  # sized
+                y = y[0, :2].scatter(0, torch.tensor([1, 1, 1]), y.sum().expand(3))  # sized
                 return y.exp().sum()
     """)
     reason = project.deploy(["tensorrt-rtx"]).reason
