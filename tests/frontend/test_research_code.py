@@ -251,6 +251,7 @@ def test_forms_that_the_exporter_or_a_runtime_gets_wrong(project):
                     holes.nan_to_num(), row.softmax(0), grid.index_add(0, torch.arange(2), grid.square()),
                     torch.atan2(x.relu(), x), F.scaled_dot_product_attention(x, x.cos(), x), torch.vstack([row, x]),
                     x.sort(stable=True, dim=1).values, torch.isin(x.argmax(1), torch.tensor([1, 4])), x.T.cov(correction=0),
+                    (x * 1e-9 + 3e-9) * 1e9, torch.special.i1e(9 * x), torch.einsum("...i,i->", x, row),
                 )
     """)  # noqa: E501
     findings = {(one.backend, one.op) for one in deployed(project).findings}

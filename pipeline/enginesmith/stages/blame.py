@@ -24,6 +24,8 @@ _SECONDS = 120
 def place(graph: Path, error: str, setup: Setup, signature: Signature, search: bool) -> str | None:
     """The node that the error names. Failing that, with `search`, the first with which the graph no longer builds."""
     model = files.load(graph)
+    if origin := nodes.origin_of_output(model, error):
+        return origin
     node = nodes.named_in(model, error) or (_first_refused(model, setup, signature) if search else None)
     return None if node is None else nodes.described(node)
 
@@ -51,7 +53,7 @@ def _build(model: ir.Model, last: int, setup: Setup, signature: Signature) -> No
     graph, kept = model.graph, set(list(model.graph)[: last + 1])
     made = (value for node in graph if node in kept for value in node.outputs if nodes.is_tensor(value))
     ends = [v for v in made if v.is_graph_output() or not kept.issuperset(v.consumers())]
-    graph.outputs[:] = [value for value in ends if nodes.depends_on_data(value)] or ends
+    graph.outputs[:] = [value for value in ends if value.is_graph_output() or nodes.depends_on_data(value)] or ends
     common.RemoveUnusedNodesPass()(model)
     with files.temporary(model) as path, tempfile.TemporaryDirectory() as folder:
         driver = backends.driver(setup)

@@ -209,8 +209,8 @@ def _reduce_and_make(run: Run, place: Place, target: Target, bundle: Bundle, res
         if results.status != "verified":
             results.accept(compare())
     except EnginesmithError as error:
-        by_vendor = results.able.build and not results.verdict.parity.outputs and not isinstance(error, WorkerLost)
-        if by_vendor and place is run and results.graph.main == GRAPH:
+        by_vendor = results.able.build and (not job or not results.verdict.parity.outputs)
+        if by_vendor and not isinstance(error, WorkerLost) and place is run and results.graph.main == GRAPH:
             raise EnginesmithError(graphs.blamed(run, target, results, bundle.signature, error)) from error
         if not (job and results.reduction and results.verdict.failure and results.verdict.parity.outputs):
             raise

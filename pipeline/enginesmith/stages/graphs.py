@@ -252,6 +252,8 @@ def blamed(run: Run, target: Target, results: Results, signature: Signature, err
     except EnginesmithError:
         place = None
     advice = "Write that step with other operators, or deploy the part before it with model.until"
+    if place and results.verdict.failure and str(error).startswith("output '"):
+        return f"{error}. It comes from {place}. {advice}, or use another backend"
     return f"{place}: {target.backend} cannot take it ({error}). {advice}" if place else str(error)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from enginesmith.core.errors import location
+from enginesmith.core.errors import listing, location
 from enginesmith.core.usercode import line_in_trace
 
 SOURCE, MODULE = "enginesmith.source", "enginesmith.module"
@@ -167,7 +167,15 @@ def named_in(model: ir.Model, text: str) -> ir.Node | None:
     return next((known[word] for word in words if word in known and not word.isalpha()), None)
 
 
-def behind(value: ir.Value) -> Iterator[ir.Node]:
+def origin_of_output(model: ir.Model, text: str) -> str | None:
+    """The last operators behind the output that a message starts with, and their line."""
+    output = next((value for value in model.graph.outputs if text.startswith(f"output '{value.name}'")), None)
+    steps = [node for node in _behind(output) if source_of(node)] if output else []
+    last = dict.fromkeys(node.op_type for node in steps if source_of(node) == source_of(steps[0]))
+    return listing(last, 4) + location(None, source_of(steps[0])) if steps else None
+
+
+def _behind(value: ir.Value) -> Iterator[ir.Node]:
     """The nodes that a value comes from, nearest first."""
     found = dict.fromkeys(filter(None, [value.producer()]))
     pending = list(found)

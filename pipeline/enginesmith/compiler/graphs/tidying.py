@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import types
+from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
@@ -61,7 +63,7 @@ def simplify(model: ir.Model, fuse: bool = False) -> None:
         for node in nodes.walk(model):  # a product with a batch norm folded in is still known as the product
             if node.op_type == "BatchNormalization" and (product := nodes.made_by(node.inputs[0], *_PRODUCTS)):
                 node.metadata_props.update(product.metadata_props)
-        with _keeping_reductions():
+        with _exact_rules():
             optimizer.optimize_ir(model, should_fold=should_fold)
         _adopt_constants(model)
     else:
@@ -78,14 +80,19 @@ def simplify(model: ir.Model, fuse: bool = False) -> None:
     infer_types(model)
 
 
-def _keeping_reductions() -> contextlib.AbstractContextManager[Any]:
-    """onnxscript replaces a ScatterND over all rows with its updates, even where it adds them."""
+@contextlib.contextmanager
+def _exact_rules() -> Iterator[None]:
+    """onnxscript takes a constant under 1e-8 for zero, and so drops an epsilon. It also replaces a ScatterND over all
+    rows with its updates, even where it adds them."""
+    from onnxscript.rewriter import _matcher
     from onnxscript.rewriter.rules.common import no_op_static_scatter_nd_rule as rule
 
     def only_writes(context: Any, check: Any = rule._condition_function, **bound: Any) -> Any:
         return nodes.attribute(context.root, "reduction", "none") == "none" and check(context, **bound)
 
-    return mock.patch.object(rule, "_condition_function", only_writes)
+    equal = types.SimpleNamespace(isclose=lambda a, b, **_: a == b)
+    with mock.patch.object(rule, "_condition_function", only_writes), mock.patch.object(_matcher, "math", equal):
+        yield
 
 
 def _adopt_constants(model: ir.Model) -> None:

@@ -16,7 +16,7 @@ from enginesmith.backends.onnxruntime import driver as onnxruntime
 from enginesmith.compiler.graphs import files, nodes, tidying
 from enginesmith.compiler.rewrites.driver import make_runnable
 from enginesmith.core import formulas
-from enginesmith.core.errors import EnginesmithError, brief, listing, location
+from enginesmith.core.errors import EnginesmithError, brief, location
 from enginesmith.core.records import Signature, TensorSpec
 from enginesmith.core.samples import Sample
 from enginesmith.frontend.export import lengths
@@ -139,11 +139,8 @@ def misses(graph: Path, signature: Signature, samples: Iterable[Sample], limits:
 
 def placed(model: ir.Model, message: str) -> str:
     """With the node that the message names, or with the last operators behind the output that it names."""
-    outputs = {value.name: value for value in model.graph.outputs}
-    if (named := re.match(r"output '(.+?)'", message)) and named[1] in outputs:
-        steps = [node for node in nodes.behind(outputs[named[1]]) if nodes.source_of(node)]
-        last = dict.fromkeys(node.op_type for node in steps if nodes.source_of(node) == nodes.source_of(steps[0]))
-        return f"{message}. It comes from {listing(last, 4)} at {nodes.source_of(steps[0])}" if steps else message
+    if origin := nodes.origin_of_output(model, message):
+        return f"{message}. It comes from {origin}"
     node = nodes.named_in(model, message)
     return message if node is None else f"{nodes.described(node)}: {message}"
 

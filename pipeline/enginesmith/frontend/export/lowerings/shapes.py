@@ -53,15 +53,18 @@ def _at_least(rank: int, x: Any) -> Any:
 
 
 def einsum(equation: str, operands: Any, path: Any = None) -> Any:
-    """ONNX wants every ellipsis to stand for as many axes, and PyTorch broadcasts."""
+    """ONNX wants every ellipsis to stand for as many axes and to be in the result. PyTorch broadcasts and sums."""
     terms = equation.replace(" ", "").partition("->")[0].split(",")
     hidden = {at: x.ndim - len(term) + 3 for at, (term, x) in enumerate(zip(terms, operands)) if "..." in term}
-    if len(set(hidden.values())) < 2:
+    summed = any(hidden.values()) and "->" in equation and "..." not in equation.partition("->")[2]
+    if len(set(hidden.values())) < 2 and not summed:
         return NotImplemented
     operands = list(operands)
     for at, count in hidden.items():
         for _ in range(max(hidden.values()) - count):
             operands[at] = operands[at].unsqueeze(terms[at].index("..."))
+    if summed:
+        return torch.einsum(equation.replace("->", "->..."), *operands).sum(list(range(max(hidden.values()))))
     return torch.einsum(equation, *operands)
 
 

@@ -90,7 +90,8 @@ def erfcx(x: Any) -> Any:
 
 def log_ndtr(x: Any) -> Any:
     lower = (_scaled_tail((x := _float(x)).abs() * 0.5**0.5) / 2).log() - x * x / 2
-    return torch.where(x < 0, lower, (1 - lower.exp()).log())
+    upper = torch.where((rest := lower.exp()) < 0.02, _polynomial(rest, [0, -1, -1 / 2, -1 / 3]), (1 - rest).log())
+    return torch.where(x < 0, lower, upper)
 
 
 def _from_tail(tail: Any) -> Any:
