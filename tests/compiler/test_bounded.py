@@ -167,7 +167,7 @@ def test_unique_equals_pytorchs(length):
     ("use", "cause"),
     [
         (lambda g, x: x, "the output 'y' would have a length that depends on the data"),
-        (lambda g, x: g.ReduceSum(g.Softmax(x)), "Softmax needs a length"),
+        (lambda g, x: g.ReduceSum(g.Softmax(g.Unsqueeze(x, axes=[0]))), "Softmax needs a length"),
         (lambda g, x: g.ReduceSum(g.Tile([1.0], g.Shape(x) - 1)), "Tile needs a length"),
     ],
 )

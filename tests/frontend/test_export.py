@@ -329,7 +329,7 @@ def test_repairs_are_undone():
 
 def test_a_refusal_names_an_installed_packages_line_as_people_know_it():
     line = "/home/me/my work/.venv/lib/python3.11/site-packages/timm/models/net.py:7"
-    failures = {route: enginesmith.EnginesmithError(f"{line}: it fails") for route in ("plain", "repaired")}
+    failures = {route: enginesmith.EnginesmithError(f"{line}: it fails as {route}") for route in ("plain", "repaired")}
     text = str(refusals.refusal(failures, probe.Observed(), []))
     assert text.count(" timm/models/net.py:7: it fails") == 2 and "site-packages" not in text
 

@@ -132,7 +132,8 @@ def test_shifts_of_signed_integers(by):
 @settings(seeded, max_examples=8)
 @given(st.integers(2, 9), st.integers(2, 9), st.sampled_from([None, "ortho", "forward"]))
 def test_fourier_transforms(name, rows, columns, norm):
-    x = normal(2, rows, columns) if name.startswith("fft_r") else torch.view_as_complex(normal(2, rows, columns, 2))
+    real = name.startswith(("fft_r", "fft_ih"))
+    x = normal(2, rows, columns) if real else torch.view_as_complex(normal(2, rows, columns, 2))
     with pytest.MonkeyPatch.context() as patch:  # what ONNX's DFT node computes
         patch.setattr(
             torch.onnx.ops,

@@ -81,7 +81,12 @@ def test_int8_keeps_the_scales_of_training(project, finish):
     scales = [float(stored[node.input[1]]) for node in graph.node if node.op_type == "QuantizeLinear"]
     for scale in (model.enter.scale.item(), model.first[0].scale, model.second.scale, model.skip.scale):
         assert pytest.approx(scale) in scales
-    assert any(np.array_equal(one, model.second.weight().int_repr().numpy()) for one in stored.values())
+    layer = scope["build"]().second
+    rounding = getattr(layer, "weight_fake_quant", None)
+    levels = (
+        (rounding(layer.weight) / rounding.scale.view(-1, 1, 1, 1)).round() if rounding else layer.weight().int_repr()
+    )
+    assert any(np.array_equal(one, levels.detach().numpy()) for one in stored.values())
 
 
 def test_a_misread_scale_is_not_believed(project, monkeypatch):

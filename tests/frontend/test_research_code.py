@@ -95,7 +95,7 @@ def test_a_loop_over_the_chosen_experts_has_no_effect_for_the_others(project, po
     ("positions", "first", "why"),
     [
         ("chosen.any(1).nonzero().flatten()", "seen.append(number)", "changes more than tensors"),
-        ("[*chosen.any(1).nonzero().flatten()]", "pass", "is not a plain `for` statement"),
+        ("iter(chosen.any(1).nonzero().flatten())", "pass", "is not a plain `for` statement"),
     ],
 )
 def test_such_a_loop_is_refused_where_the_mask_cannot_decide(project, positions, first, why):

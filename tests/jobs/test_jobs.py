@@ -54,7 +54,7 @@ def test_each_field_of_each_cached_job_is_in_its_key(project, monkeypatch):
         examples[Export].blueprint, built.signature, "weights", built.graph, None, False, {"route": "plain"}
     )
     uncached = {"Check", "Describe", "Explain", "Fit", "OnGpu", "Race", "Time", "TimeEager", "TimeFile", "Trtexec"}
-    assert {kind.__name__ for kind in kinds() - examples.keys()} <= uncached
+    assert {kind.__name__ for kind in kinds() - examples.keys()} <= uncached | {"Blame"}
     for job in examples.values():
         for name, value in vars(job).items():
             assert dataclasses.replace(job, **{name: changed(value)}).key(str) != job.key(str), (type(job), name)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -90,7 +91,7 @@ def _exact_rules() -> Iterator[None]:
     def only_writes(context: Any, check: Any = rule._condition_function, **bound: Any) -> Any:
         return nodes.attribute(context.root, "reduction", "none") == "none" and check(context, **bound)
 
-    equal = types.SimpleNamespace(isclose=lambda a, b, **_: a == b)
+    equal = types.SimpleNamespace(isclose=lambda a, b, rel_tol, abs_tol: math.isclose(a, b, rel_tol=rel_tol))
     with mock.patch.object(rule, "_condition_function", only_writes), mock.patch.object(_matcher, "math", equal):
         yield
 

@@ -19,6 +19,7 @@ from enginesmith.core.records import Grid
 _KEEPING = ("Relu", "MaxPool", "AveragePool", "GlobalAveragePool", "ReduceMean", "Reshape", "Flatten", "Transpose")
 _KEEPING += ("Squeeze", "Unsqueeze", "Slice", "Resize", "Pad", "Clip", "Identity")  # type: ignore[assignment]
 _NEAR = 5e-3  # of a step
+_OVERSHOOT = 1.25  # a range from training is an average of extremes, which single values pass
 _FIRST_LOOK = 64  # weights of each channel
 
 
@@ -33,11 +34,15 @@ def grid_of(value: ir.Value, grids: Sequence[Grid]) -> Grid | None:
     return None
 
 
-def parameters(grid: Grid, symmetric: bool) -> tuple[np.ndarray, np.ndarray]:
-    """With no zero point there are 128 steps on each side, so a grid that has more takes every second one."""
+def parameters(grid: Grid, symmetric: bool, largest: float = math.inf) -> tuple[np.ndarray, np.ndarray]:
+    """With no zero point there are 128 steps on each side, so a grid that needs more takes every second one.
+
+    A converted layer has 256 steps, although it may have been trained for 128. The `largest` value seen tells which.
+    """
     below, above = round(-grid.low / grid.step), round(grid.high / grid.step)
     if symmetric:
-        return np.asarray(grid.step * math.ceil(max(below, above + 1) / 128), np.float32), np.zeros((), np.int8)
+        needed = min(max(below, above + 1), max(largest / grid.step / _OVERSHOOT, 1))
+        return np.asarray(grid.step * math.ceil(needed / 128), np.float32), np.zeros((), np.int8)
     coarser = math.ceil((below + above) / 255)
     return np.asarray(grid.step * coarser, np.float32), np.asarray(below // coarser, np.uint8)
 

@@ -193,7 +193,7 @@ class Quantiser:
                     )
                 scale, zero = self._memory[key]
             if grid := learnt.grid_of(value, self.recipe.learnt):
-                scale, zero = learnt.parameters(grid, self.symmetric)
+                scale, zero = learnt.parameters(grid, self.symmetric, max(-low, high))
                 self._before_clip(value, scale, zero)
             parameters = g.constant(scale), g.constant(zero)
             self._pairs[value] = (g.QuantizeLinear(value, *parameters), *parameters)

@@ -21,7 +21,7 @@ from enginesmith.core import usercode
 from enginesmith.frontend.export.repairs.session import Session
 
 MUTATING = {"append", "extend", "insert", "pop", "add", "update", "setdefault", "remove", "clear"}
-_HOOK = "__enginesmith_turn__"
+_HOOK, _TURN = "__enginesmith_turn__", "enginesmith_turn_"
 _LEAVING = (ast.Break, ast.Continue, ast.Return, ast.Raise, ast.Yield, ast.YieldFrom, ast.Global, ast.Nonlocal)
 _FORM = """
 with {hook}(None, {flipped}, locals(), {carried}, {changed}) as {turn}:
@@ -53,7 +53,7 @@ def _effects(block: list[ast.stmt], function: ast.FunctionDef) -> tuple[list[str
     elsewhere = {n.id for n in ast.walk(function) if isinstance(n, ast.Name) and n not in within}
     if (written - updated) & elsewhere:
         return None
-    return sorted(updated), sorted(_names(owners, ast.Load) - own)
+    return sorted(name for name in updated if not name.startswith(_TURN)), sorted(_names(owners, ast.Load) - own)
 
 
 def _guarded(body: list[ast.stmt], function: ast.FunctionDef) -> list[ast.stmt]:
@@ -65,7 +65,7 @@ def _guarded(body: list[ast.stmt], function: ast.FunctionDef) -> list[ast.stmt]:
         if not block or (effects := _effects(block, function)) is None:
             continue
         negated = isinstance(statement.test, ast.UnaryOp) and isinstance(statement.test.op, ast.Not)
-        flipped, turn = skips != negated, f"enginesmith_turn_{statement.lineno}"
+        flipped, turn = skips != negated, f"{_TURN}{statement.lineno}"
         names = {"hook": _HOOK, "turn": turn, "carried": effects[0], "changed": effects[1]}
         form: Any = ast.parse(_FORM.format(**names, flipped=flipped, negation="not" * flipped)).body[0]
         merges = [ast.parse(f"if {turn}.old: {name} = {turn}.kept('{name}', {name})").body[0] for name in effects[0]]
