@@ -9,12 +9,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
+from enginesmith.config.steps import FRAME
 from enginesmith.core.records import Point, Signature
 from enginesmith.core.samples import Arrays, Sample, SampleSet, generate, joined, point_of
 from enginesmith.frontend.data.datasets import splits_by_row
 from enginesmith.frontend.export.references import MOST_WORK, every_size
-from enginesmith.measure.answers import CANDIDATES
 from enginesmith.measure.comparison import FEWEST_ROWS, Run
 
 _FEWEST_VALUES, _MOST_ROWS = 32, 16  # a small output needs more samples for a steady average
@@ -32,8 +33,7 @@ def write(run: Run, weights: int, signature: Signature, points: list[Point], dat
         rows, values, calls = signature.count(point) * judged.count(point), 0, _calls(signature, held, point)
         while rows < FEWEST_ROWS or (0 < values < _FEWEST_VALUES and rows < _MOST_ROWS):
             resized.add(sample := _answered(run, signature, next(calls), point))
-            counted = max if CANDIDATES in sample.outputs else min  # a `count` is judged by all the scores behind it
-            rows, values = rows + signature.count(point), values + counted(x.size for x in sample.outputs.values())
+            rows, values = rows + signature.count(point), values + min(x.size for x in sample.outputs.values())
 
     for point in points:
         judge(point)
@@ -67,6 +67,11 @@ def _answered(run: Run, signature: Signature, inputs: Arrays, point: Point) -> S
         return Sample(inputs, run(inputs), kind="resized")
 
 
+def _scaled(frames: np.ndarray, height: int, width: int) -> np.ndarray:
+    """A camera with fewer pixels sees the same scene. A corner cut from it would mostly show nothing to find."""
+    return np.stack([Image.fromarray(frame).resize((width, height), Image.Resampling.BILINEAR) for frame in frames])
+
+
 def _calls(signature: Signature, saved: SampleSet, point: Point) -> Iterator[Arrays]:
     """Inputs at `point` without end, each from other samples than the one before."""
     by_row = splits_by_row(signature)
@@ -76,6 +81,8 @@ def _calls(signature: Signature, saved: SampleSet, point: Point) -> Iterator[Arr
             sized = {}
             for spec in signature.inputs:
                 sized[spec.name] = sample.inputs[spec.name]
+                if signature.steps.frames and spec.name == FRAME:
+                    sized[FRAME] = _scaled(sized[FRAME], *spec.at(point)[1:3])
                 for axis, size in list(enumerate(spec.at(point)))[by_row:]:
                     sized[spec.name] = sized[spec.name].take(np.arange(size), axis, mode="wrap")
             count = len(sized[signature.inputs[0].name]) if by_row else 0
