@@ -290,3 +290,16 @@ class Model(nn.Module):
         return total, turns
     """)
     deployed(project, repair)
+
+
+def test_an_operator_that_stands_for_an_onnx_node_is_not_traced_inline(project):
+    project.model("""
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.gru = nn.GRU(6, 3, batch_first=True)
+            def forward(self, x):
+                return self.gru(x, torch.zeros(1, len(x), 3))
+    """)
+    project.assert_faithful(report := project.deploy(**TOKENS, export={"routes": ["repaired"]}))
+    assert "custom operator" not in {one.name for one in report.repairs}

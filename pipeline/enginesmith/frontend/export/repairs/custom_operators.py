@@ -11,13 +11,14 @@ from torch._library import custom_ops
 from enginesmith.core import usercode
 from enginesmith.frontend.export.repairs.session import Session
 
+_TORCHS = ("aten", "prims", "onnx", "onnx_symbolic")  # the last stands for an ONNX node, and its body gives zeros
 _KEYS = ("CPU", "CompositeExplicitAutograd")
 
 
 def _body(operator: Any) -> Any:
     if isinstance(operator, torch._ops.OpOverloadPacket):
         operator = getattr(operator, operator.overloads()[0]) if len(operator.overloads()) == 1 else None
-    if not isinstance(operator, torch._ops.OpOverload) or operator.namespace in ("aten", "prims", "onnx"):
+    if not isinstance(operator, torch._ops.OpOverload) or operator.namespace in _TORCHS:
         return None
     if (known := custom_ops.OPDEFS.get(operator.name())) is not None:
         return known._backend_fns.get("cpu") or known._backend_fns.get(None) or known._init_fn
