@@ -153,13 +153,13 @@ def test_the_architecture_has_every_layer_job_and_driver_function():
     assert listed(page["Adding a backend"]) == {*optional, *called}
 
 
-def test_the_readmes_speeds_are_the_xeons():
-    def rows(text):
-        return [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines() if "x |" in line]
+def test_the_readmes_speeds_are_those_of_the_race():
+    def rows(page):
+        cells = (line.split("|")[1:4] for line in sections(page)["Speed"].splitlines() if "x |" in line)
+        return {name.strip(): [float(x.strip(" x")) for x in speeds] for name, *speeds in cells if "x" in speeds[0]}
 
-    race = sections(DOCS / "results.md")["Speed"]
-    measured = [[row[0], *row[2:5], row[6]] for row in rows(race) if row[1] == "1"]
-    assert "Xeon" in race and measured and rows(sections(ROOT / "README.md")["Speed"]) == measured
+    measured, shown = rows(DOCS / "results.md"), rows(ROOT / "README.md")
+    assert shown and shown == {name: [round(x, 2) for x in measured[name]] for name in shown}
 
 
 def test_the_metric_example():

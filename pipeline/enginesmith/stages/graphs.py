@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from pathlib import Path
 
 from enginesmith import backends
@@ -254,7 +255,10 @@ def blamed(run: Run, target: Target, results: Results, signature: Signature, err
     advice = "Write that step with other operators, or deploy the part before it with model.until"
     if place and results.verdict.failure and str(error).startswith("output '"):
         return f"{error}. It comes from {place}. {advice}, or use another backend"
-    return f"{place}: {target.backend} cannot take it ({error}). {advice}" if place else str(error)
+    if place:
+        return f"{place}: {target.backend} cannot take it ({error}). {advice}"
+    raw = re.search("TensorRT cannot (parse|build)|Exception from", str(error))
+    return f"{error}. No single node is to blame. Narrow it down with `outputs` and model.until" if raw else str(error)
 
 
 def compare(run: Run, target: Target, bundle: Bundle, results: Results) -> Verdict:
