@@ -43,6 +43,11 @@ def _resized(g: Builder, x: Any, batch: Any, recipe: Preprocess, down: Span, acr
     channels = recipe.channel_count
     if not recipe.resize and not recipe.letterbox:
         return g.Transpose(x, perm=[0, 3, 1, 2])
+    if recipe.interpolation == "bilinear" and not recipe.antialias:
+        x = g.reshape(x, [batch, down.original, across.original * channels])
+        x = resampling.between_neighbours(g, x, 1, down.original, down.resized)
+        x = resampling.between_neighbours(g, x, 2, across.original, across.resized, channels)
+        return g.Transpose(g.reshape(x, [batch, down.resized, channels, across.resized]), perm=[0, 2, 1, 3])
     # PIL rounds and clips after each direction, so the order counts. It mostly goes across first.
     across_first = recipe.antialias and recipe.interpolation != "nearest"
     first, second = (across, down) if across_first else (down, across)

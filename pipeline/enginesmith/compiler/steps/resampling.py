@@ -37,6 +37,24 @@ def rows(g: Builder, x: Any, old: Any, new: Any, recipe: Preprocess, clips: bool
     return g.Clip(mixed, 0, 255) if clips and reach > 1 else mixed
 
 
+def between_neighbours(g: Builder, x: Any, axis: int, old: Any, new: Any, channels: int = 1) -> Any:
+    """OpenCV's bilinear filter, along the middle or the last axis of three. It needs no product and no transposing.
+
+    Along the last, the pixels' `channels` are interleaved in the input, and follow each other in the result.
+    """
+    position = g.Max((2 * g.arange(new) + 1) * old - new, 0)
+    low = position / (2 * new)
+    share = g.cast(position - low * (2 * new), FLOAT) / g.cast(2 * new, FLOAT)
+    taps = [g.Min(low, old - 1), g.Min(low + 1, old - 1)]
+    shares = [1 - share, share]  # before their last move, or OpenVINO would work them out again for each pixel
+    if axis == 1:
+        shares = [g.Unsqueeze(one, axes=[1]) for one in shares]
+    else:
+        taps = [g.Reshape(tap * channels + g.along(g.arange(channels), 0, 2), [-1]) for tap in taps]
+        shares = [g.Concat(*[one] * channels, axis=0) for one in shares]
+    return g.Gather(x, taps[0], axis=axis) * shares[0] + g.Gather(x, taps[1], axis=axis) * shares[1]
+
+
 def _in_fixed_point(g: Builder, weights: Any, total: Any) -> Any:
     """The nearest multiple of 1 / WHOLE to a ratio of whole numbers. A runtime's division only makes a first guess."""
     guess, high = g.Floor(weights * WHOLE / total), g.Floor(total / 1024)
