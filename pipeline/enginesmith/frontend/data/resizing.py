@@ -69,7 +69,8 @@ def _answered(run: Run, signature: Signature, inputs: Arrays, point: Point) -> S
 
 def _scaled(frames: np.ndarray, height: int, width: int) -> np.ndarray:
     """A camera with fewer pixels sees the same scene. A corner cut from it would mostly show nothing to find."""
-    return np.stack([Image.fromarray(frame).resize((width, height), Image.Resampling.BILINEAR) for frame in frames])
+    scaled = (Image.fromarray(frame).resize((width, height), Image.Resampling.BILINEAR) for frame in frames)
+    return np.stack([np.asarray(one) for one in scaled])
 
 
 def _calls(signature: Signature, saved: SampleSet, point: Point) -> Iterator[Arrays]:
