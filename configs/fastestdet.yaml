@@ -30,6 +30,6 @@ stand_ins: true   # without the photographs, go on, and mark the INT8 engine as 
 targets:
   - {backend: openvino, precision: fp32}
   - {backend: openvino, precision: fp16}
-  - {backend: openvino, precision: int8}
+  - {backend: openvino, precision: int8, keep_fp32: [SPP]}   # its most sensitive layers
   - {backend: onnxruntime, precision: fp32}
   - {backend: tensorrt-rtx, precision: fp16, optional: true}
