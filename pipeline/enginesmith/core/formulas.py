@@ -58,9 +58,9 @@ def value(size: Size, point: Mapping[str, Any], divide: Callable[[Any, Any], Any
     return of(_tree(size)) if isinstance(size, str) else size
 
 
-def in_python(size: str) -> str:
-    """As ONNX's tools read it too."""
-    return size.replace("//", "/").replace("/", "//")
+def in_graph(size: Size) -> Size:
+    """As ONNX's tools read it. A formula gets brackets, so that it can stand inside another."""
+    return f"({str(size).replace('//', '/').replace('/', '//')})" if is_derived(size) else size
 
 
 def ends(size: Size, dims: Mapping[str, Dim]) -> tuple[int, int]:

@@ -136,10 +136,13 @@ class Quantiser:
         for value, (_, *parameters) in self._pairs.items():
             pool = nodes.made_by(value, "MaxPool")
             if pool is not None and len(pool.outputs) == 1 and nodes.only_consumer(value, "QuantizeLinear"):
-                g = Builder(self.model, pool)
-                grid = [g.constant(nodes.constant(one)) for one in parameters]
-                pool.replace_input_with(0, g.DequantizeLinear(g.QuantizeLinear(pool.inputs[0], *grid), *grid))
-                self.model.graph.insert_before(pool, g.nodes)
+                self._round_input(pool, *map(nodes.constant, parameters))
+
+    def _round_input(self, node: ir.Node, *parameters: Any) -> None:
+        g = Builder(self.model, node)
+        grid = [g.constant(one) for one in parameters]
+        node.replace_input_with(0, g.DequantizeLinear(g.QuantizeLinear(node.inputs[0], *grid), *grid))
+        self.model.graph.insert_before(node, g.nodes)
 
     def _smooth(self, products: list[ir.Node]) -> None:
         """Divide each input channel by a factor, inside the normalisation before it where that is possible."""
@@ -205,10 +208,7 @@ class Quantiser:
         if self.form.integer_results and clip is not None and nodes.made_by(clip.inputs[0], "Conv", "Add", "Relu"):
             low, high = (float(nodes.constant(end)) for end in clip.inputs[1:])  # type: ignore[arg-type]
             if round((high - low) / float(scale)) < 255:
-                g = Builder(self.model, clip)
-                grid = g.constant(scale), g.constant(zero)
-                clip.replace_input_with(0, g.DequantizeLinear(g.QuantizeLinear(clip.inputs[0], *grid), *grid))
-                self.model.graph.insert_before(clip, g.nodes)
+                self._round_input(clip, scale, zero)
 
     def _without_zero_point(self, value: ir.Value, low: float, high: float) -> bool:
         lone_skip = low < 0 and nodes.only_consumer(value, "Add") is not None

@@ -36,7 +36,7 @@ def name_ports(model: ir.Model, signature: Signature, output_names: list[str]) -
     symbols: dict[str, int | str] = {}
     for index, value in enumerate(graph.inputs):
         spec = specs[value.name] if by_name else signature.inputs[index]
-        written = [f"({formulas.in_python(str(one))})" if formulas.is_derived(one) else one for one in spec.shape]
+        written = map(formulas.in_graph, spec.shape)
         symbols |= {str(old): new for old, new in zip(value.shape or (), written) if not isinstance(old, int)}
         value.name, value.shape = spec.name, shape_of(spec, signature)
     for node in nodes.walk(model):
@@ -76,7 +76,7 @@ def _renamed(size: Any, symbols: dict[str, int | str]) -> Any:
 def shape_of(spec: TensorSpec, signature: Signature) -> ir.Shape:
     def written(size: Any) -> Any:
         low, high = formulas.ends(size, signature.dims)
-        return low if low == high else f"({formulas.in_python(size)})" if formulas.is_derived(size) else size
+        return low if low == high else formulas.in_graph(size)
 
     return ir.Shape(list(map(written, spec.shape)))
 

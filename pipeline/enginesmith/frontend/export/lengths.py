@@ -24,12 +24,12 @@ def fix(model: ir.Model, signature: Signature) -> bool:
     ]
     if raised:
         ranges.note_ranges(model, signature)
-    fixed = [(node, span.ends) for node in raised if (span := ranges.span_of(node.outputs[0]))]
-    for node, (low, high) in fixed:
-        if low == high:
-            g = Builder(model, node)
-            g.replace(node, g.constant(int(low)))
-    return any(low == high for _, (low, high) in fixed)
+    ends = {node: span.ends for node in raised if (span := ranges.span_of(node.outputs[0]))}
+    fixed = {node: low for node, (low, high) in ends.items() if low == high}
+    for node, length in fixed.items():
+        g = Builder(model, node)
+        g.replace(node, g.constant(int(length)))
+    return bool(fixed)
 
 
 def _is_only_a_length(value: ir.Value) -> bool:

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from enginesmith.frontend.export.lowerings.ordering import searchsorted
+
 
 def scatter_reduce(x: Any, dim: int, index: Any, source: Any, reduce: str, include_self: bool = True) -> Any:
     """ONNX has no mean, and always includes what was there."""
@@ -111,7 +113,7 @@ def isin(elements: Any, tests: Any, assume_unique: bool = False, invert: bool = 
 
 def nonzero_static(x: Any, size: int, fill_value: int = -1) -> Any:
     counted = (x != 0).flatten().long().cumsum(0)
-    at = (counted < torch.arange(1, size + 1)[:, None]).long().sum(1)
+    at = searchsorted(counted, torch.arange(1, size + 1))
     strides = [math.prod(x.shape[axis + 1 :]) for axis in range(x.ndim)]
     places = torch.stack([at // stride % length for stride, length in zip(strides, x.shape)], 1)
     return torch.where((at < x.numel())[:, None], places, fill_value)

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from enginesmith.frontend.export.lowerings.ordering import searchsorted
+
 
 def batch_norm(
     x: Any, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, momentum: float, eps: float, cudnn: bool
@@ -55,7 +57,7 @@ def repeat_interleave(*args: Any, output_size: Any = None, **named: Any) -> Any:
     x, repeats, dim = given[:3]
     if not torch.is_tensor(repeats) or (x is not None and repeats.numel() == 1):
         repeats = torch.ones(x.numel() if dim is None else x.shape[dim], dtype=torch.int64) * repeats
-    at = (torch.arange(output_size)[:, None] >= repeats.cumsum(0)).long().sum(1)
+    at = searchsorted(repeats.cumsum(0), torch.arange(output_size), right=True)
     return at if x is None else x.flatten().index_select(0, at) if dim is None else x.index_select(dim, at)
 
 

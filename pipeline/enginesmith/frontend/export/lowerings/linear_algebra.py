@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from enginesmith.core.errors import EnginesmithError
+from enginesmith.frontend.export.lowerings.ordering import searchsorted
 from enginesmith.frontend.export.lowerings.splicing import identity
 
 LARGEST_MATRIX = 32
@@ -35,7 +36,7 @@ def pdist(x: Any, p: float = 2) -> Any:
     """Row by row, the distances above the diagonal."""
     count = x.shape[0]
     at, rows = torch.arange(count * (count - 1) // 2), torch.arange(count)
-    row = (at[:, None] >= rows[1:] * (2 * count - rows[1:] - 1) // 2).long().sum(1)
+    row = searchsorted(rows[1:] * (2 * count - rows[1:] - 1) // 2, at, right=True)
     column = at - row * (2 * count - row - 1) // 2 + row + 1
     return cdist(x, x, p, 2).flatten().index_select(0, row * count + column)
 
@@ -69,8 +70,8 @@ def _eliminate(matrix: Any, right: Any) -> Any:
 
 
 def inverse(matrix: Any) -> Any:
-    at = torch.arange(_order(matrix))
-    return _eliminate(matrix, (at[:, None] == at).to(matrix.dtype))
+    order = _order(matrix)
+    return _eliminate(matrix, identity(order, order, matrix))
 
 
 def solve(matrix: Any, right: Any, left: bool = True) -> Any:

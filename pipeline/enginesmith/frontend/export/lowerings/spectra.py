@@ -52,7 +52,7 @@ def _columns(matrix: Any, order: Any) -> Any:
 
 def eigh(matrix: Any, UPLO: str = "L", compute_v: bool = True) -> tuple[Any, Any]:
     order, matrix = _order(matrix.shape[-1]), matrix if UPLO.upper() == "L" else matrix.mT
-    matrix = matrix.tril() + matrix.tril(-1).mT
+    matrix = _whole(matrix, hermitian=True)
     matrix, vectors = matrix / (scale := _scale(matrix)), identity(order, order, matrix).expand(matrix.shape)
     for pairs in _pairings(order):
         turn = _rotation(matrix, *pairs)

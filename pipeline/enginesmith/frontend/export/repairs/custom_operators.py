@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch._library import custom_ops
 
-from enginesmith.core import usercode
 from enginesmith.frontend.export.repairs.session import Session
 
 _TORCHS = ("aten", "prims", "onnx", "onnx_symbolic")  # the last stands for an ONNX node, and its body gives zeros
@@ -32,7 +31,7 @@ def _body(operator: Any) -> Any:
 
 def repair(session: Session) -> None:
     def inline(operator: Any, *args: Any, **kwargs: Any) -> Any:
-        session.note("custom operator", f"the body of {operator} was traced inline", usercode.current_line())
+        session.note("custom operator", f"the body of {operator} was traced inline")
         with session.intercepting():
             return _body(operator)(*args, **kwargs)
 

@@ -56,7 +56,7 @@ def _effects(block: list[ast.stmt], function: ast.FunctionDef) -> tuple[list[str
     return sorted(name for name in updated if not name.startswith(_TURN)), sorted(_names(owners, ast.Load) - own)
 
 
-def _guarded(body: list[ast.stmt], function: ast.FunctionDef) -> list[ast.stmt]:
+def _guard(body: list[ast.stmt], function: ast.FunctionDef) -> None:
     for at, statement in reversed(list(enumerate(body))):
         if not isinstance(statement, ast.If) or statement.orelse:
             continue
@@ -74,7 +74,6 @@ def _guarded(body: list[ast.stmt], function: ast.FunctionDef) -> list[ast.stmt]:
         form.items[0].context_expr.args[0] = statement.test.operand if negated else statement.test  # type: ignore[attr-defined]
         form.body[0].body = [*block, *merges]
         body[at : len(body) if skips else at + 1] = [form]
-    return body
 
 
 def _rewritten(tree: ast.Module) -> ast.Module:
@@ -83,7 +82,7 @@ def _rewritten(tree: ast.Module) -> ast.Module:
             isinstance(node, ast.FunctionDef | ast.ClassDef) for one in function.body for node in ast.walk(one)
         )
         for loop in () if nested else [node for node in ast.walk(function) if isinstance(node, ast.For)]:
-            _guarded(loop.body, function)
+            _guard(loop.body, function)
     return tree
 
 
