@@ -19,15 +19,13 @@ from enginesmith.core.records import OutputParity, Parity, Part, Point, Signatur
 from enginesmith.core.samples import EDGES, Arrays, Sample, describe, point_of
 from enginesmith.measure import answers, parts, sequences
 from enginesmith.measure.accuracy import Scores
+from enginesmith.measure.averages import FROM_DATA, SLACK, UNSEEN, Averages, Call
 from enginesmith.measure.parity import malformed, untied
 
 NOISE_CAP = 1e-2  # the furthest that a model's own noise widens the FP32 limit
 NOISE_MARGIN = 4  # a runtime rounds in other places than the probe that measured the noise
-FEWEST_ROWS = 4  # an average over fewer samples is mostly chance
 _FEW_VALUES = 16  # so few may all lie near zero by chance
-_SLACK = 1.5  # over an error that a task metric has passed, where that metric cannot be taken
-_UNSEEN = ("held_out", "evaluation")
-_FROM_DATA = (*_UNSEEN, "resized")
+_SCORES = ("scores", "labels", "count")  # of a detector; `answers` turns the last two into scores
 
 Run = Callable[[Arrays], Arrays]
 
@@ -52,7 +50,7 @@ class Limits:
 
     def held_to(self, parity: Parity) -> float | Mapping[str, float] | None:
         """An override for where the task metric that passed these errors cannot be taken again."""
-        passed = {name: _SLACK * (one.error or 0) for name, one in parity.outputs.items() if one.limit is None}
+        passed = {name: SLACK * (one.error or 0) for name, one in parity.outputs.items() if one.limit is None}
         if not passed:
             return self.override
         return {name: max(self.of(name), passed.get(name, 0)) for name in parity.outputs}
@@ -75,19 +73,6 @@ class Miss:
     message: str
 
 
-class _Call(NamedTuple):
-    """One part of one output, in one call. Both figures are largest magnitudes, sums of squares, or counts."""
-
-    difference: float
-    scale: float
-    values: int
-    rows: int
-    kind: str
-    point: Point
-    outlier: float = 0.0
-    """The part of the difference that one hard sample makes wherever it stands in the batch."""
-
-
 class _Finding(NamedTuple):
     name: str
     error: float
@@ -103,7 +88,7 @@ class Comparison:
     def __init__(self, limits: Limits, signature: Signature | None = None, scores: Scores | None = None) -> None:
         self._limits, self._signature, self._scores = limits, signature or Signature(), scores
         self._precision = limits.precision
-        self._calls: dict[tuple[str, str], list[_Call]] = collections.defaultdict(list)
+        self._calls: dict[tuple[str, str], list[Call]] = collections.defaultdict(list)
         self._integers: set[str] = set()
         self._read: set[tuple[str, str]] = set()  # the parts that the task metric depends on
         self._made: dict[str, set[int]] = collections.defaultdict(set)  # by size, the rows made from data
@@ -134,7 +119,7 @@ class Comparison:
             got, wanted = answers.aligned(self._signature, sample.inputs, got, sample.outputs)
         else:
             scoring = (got := untied(got, wanted := sample.outputs)), sample
-        by_value = sample.kind in _FROM_DATA or not self._precision.calibrated
+        by_value = sample.kind in FROM_DATA or not self._precision.calibrated
         scored = self._scores is not None and sample.kind == "evaluation"
         fresh = self._fresh_rows(sample.inputs, point, rows) if sample.kind == "resized" else rows
         for name, want in wanted.items():
@@ -150,8 +135,8 @@ class Comparison:
                 if not problem:
                     ours, theirs = (x.ravel() if mask.all() else x[mask] for x in (got[name], want))
                     figures = self._figures(name, ours, theirs, offset, usual, noise)
-                    call = _Call(*figures, theirs.size, fresh, sample.kind, point)
-                    if run and not is_answer and sample.kind in _UNSEEN and self._precision.measure == "relative L2":
+                    call = Call(*figures, theirs.size, fresh, sample.kind, point)
+                    if run and not is_answer and sample.kind in UNSEEN and self._precision.measure == "relative L2":
                         call = call._replace(outlier=self._outlier(run, sample, name, got[name], mask, call))
                     self._calls[name, part].append(call)
         if self._scores and scored:
@@ -170,7 +155,7 @@ class Comparison:
         seen.update(zlib.crc32(b"".join(x[row].tobytes() for x in by_row)) for row in range(rows))
         return len(seen) - before
 
-    def _outlier(self, run: Run, sample: Sample, name: str, got: np.ndarray, mask: np.ndarray, call: _Call) -> float:
+    def _outlier(self, run: Run, sample: Sample, name: str, got: np.ndarray, mask: np.ndarray, call: Call) -> float:
         """An error that moves with its sample is no fault of this size. It counts in the figure for all the data."""
         want, allowed = sample.outputs[name], self._limits.of(name) ** 2 * call.scale
         by_row = all(x.shape[:1] == (call.rows,) for x in (want, *sample.inputs.values()))
@@ -216,50 +201,35 @@ class Comparison:
         floor = max(usual, 2 * NOISE_MARGIN * noise / self._limits.of(name))
         return float(np.abs(difference, difference).max(initial=0)), float(np.abs(values, values).max(initial=floor))
 
-    def _errors(self, name: str, calls: list[_Call]) -> Iterator[tuple[float, Point | None, str]]:
+    def _judged(self, name: str, calls: list[Call], waived: bool) -> Iterator[_Finding]:
         """Each generated sample stands alone. Averages are taken over the user's data, and again for each size."""
         counted = name in self._integers
+        limit = self._limits.of(name, not counted)
         if self._precision.exact or not (counted or self._precision.measure == "relative L2"):
             # Among many calls, one has all its values near zero by chance.
-            many = [call for call in calls if call.kind in (*_FROM_DATA, "drawn") or 0 < call.values < _FEW_VALUES]
+            many = [call for call in calls if call.kind in (*FROM_DATA, "drawn") or 0 < call.values < _FEW_VALUES]
             typical = statistics.median(call.scale for call in many) if many and not counted else 0.0
             for call in calls:
-                by_chance = call.kind in (*_FROM_DATA, "drawn") or call.values < _FEW_VALUES
+                by_chance = call.kind in (*FROM_DATA, "drawn") or call.values < _FEW_VALUES
                 scale = max(call.scale, typical * by_chance)
-                yield call.difference / (scale or 1), call.point, _where(call.point, call.kind)
+                yield _Finding(name, call.difference / (scale or 1), limit, call.point, _where(call.point, call.kind))
             return
-
-        def average(group: list[_Call], filler: float = 0.0, spared: float = 0) -> float:
-            difference, scale = np.sum([call[:2] for call in group], 0) + filler * mean
-            share = max(difference - spared, 0) / (scale or 1)
-            return float(share if counted else math.sqrt(share))
-
-        unseen = [call for call in calls if call.kind in _UNSEEN]
-        mean = np.sum([call[:2] for call in unseen or calls], 0) / (sum(call.values for call in unseen or calls) or 1)
-        if unseen:
-            yield average(unseen), None, "on unseen data"
-        by_size = collections.defaultdict(list)
-        for call in calls:
-            by_size[describe(call.point), "" if call.kind in _FROM_DATA else call.kind].append(call)
-        for (size, kind), group in by_size.items():
-            rows, values = sum(call.rows for call in group), sum(call.values for call in group)
-            lacking = max(FEWEST_ROWS - rows, 0) * values / (rows or 1)
-            # One integer may differ by a tie, unless it is all that an engine has shown.
-            spared = float(len(calls) > 1) if counted else max(call.outlier for call in group)
-            point = group[0].point
-            yield average(group, lacking, spared), point, _where(point, kind) if kind else f"at {size}"
+        averages = Averages(calls, counted, self._signature.steps.after == "detections" and name in _SCORES)
+        if averages.overall is not None:
+            is_passed = waived and not math.isnan(averages.overall)
+            yield _Finding(name, averages.overall, None if is_passed else limit, None, "on unseen data")
+        for size in averages.sizes():
+            # The metric has judged the data as a whole, and no size may be far worse.
+            own = max(limit, averages.allowed(size)) if waived and size.error > limit else limit
+            where = _where(size.point, size.kind or "random")
+            yield _Finding(name, size.error, None if waived and size.error <= own else own, size.point, where)
 
     def _findings(self) -> list[_Finding]:
-        found = []
-        for (name, part), calls in self._calls.items():
-            errors, limit = list(self._errors(name, calls)), self._limits.of(name, name not in self._integers)
-            waived = self._is_waived(name, part)
-            if waived:  # the metric has judged the data as a whole, and no size may be far worse
-                limit = max([limit, *(_SLACK * error for error, point, _ in errors if point is None)])
-            for error, point, where in errors:
-                judged = None if waived and error <= limit else limit
-                found.append(_Finding(name, error, judged, point, f"{where} ({part})" if part else where))
-        return found
+        return [
+            one._replace(where=f"{one.where} ({part})") if part else one
+            for (name, part), calls in self._calls.items()
+            for one in self._judged(name, calls, self._is_waived(name, part))
+        ]
 
     def _is_waived(self, name: str, part: str = "") -> bool:
         read = (name, part) in self._read and not self._limits.given(name)

@@ -16,7 +16,8 @@ from enginesmith.core.records import Point, Signature
 from enginesmith.core.samples import Arrays, Sample, SampleSet, generate, joined, point_of
 from enginesmith.frontend.data.datasets import splits_by_row
 from enginesmith.frontend.export.references import MOST_WORK, every_size
-from enginesmith.measure.comparison import FEWEST_ROWS, Run
+from enginesmith.measure.averages import FEWEST_ROWS
+from enginesmith.measure.comparison import Run
 
 _FEWEST_VALUES, _MOST_ROWS = 32, 16  # a small output needs more samples for a steady average
 _MOST_SWEPT = 1 << 18  # values in and out, over all the further sizes
