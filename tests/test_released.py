@@ -10,12 +10,15 @@ import numpy as np
 import pytest
 from enginesmith.core import host, storage
 from enginesmith.core.records import Report
+from enginesmith.frontend.wrapping.pictures import picture
 from enginesmith.nightly.history import History
 from enginesmith.report.serving import Manifest
 from enginesmith.stages.output import StoredBundle
 from onnx.reference import ReferenceEvaluator
 
+from tests.conftest import Project
 from tests.stages.test_output_folder import factor_of
+from tests.wrap.detector import by_hand
 
 RELEASED = Path(__file__).with_name("released")
 ONE_NIGHT, EVERY_KIND = RELEASED / "format-1.tar.gz", RELEASED / "format-1-every-kind.tar.gz"
@@ -149,3 +152,47 @@ def test_a_folder_of_format_2_opens_whole_and_takes_new_weights(project, cli):
     done = cli("refit", "out", "new.pth", "--set", "model.source=net.py:build")
     assert done.returncode == 0, done.stdout + done.stderr
     np.testing.assert_allclose(enginesmith.load(project.out)({"x": x})["output_0"], x[:, :4].clip(0) + 1, atol=1e-5)
+
+
+def _finds_boxes(project, engine):
+    got = engine({"image": (frame := picture(50, 21, 30))[None]})
+    for name, want in zip(("boxes", "scores", "labels"), by_hand(project, frame)):
+        assert got["count"] == len(want) > 0
+        np.testing.assert_allclose(got[name][0, : len(want)], want, atol=1e-3)
+
+
+def _carries_state(project, engine):
+    h = total = np.zeros((2, 16), np.float32)
+    with engine.session() as session:
+        for x in np.random.default_rng(0).uniform(-1, 1, (5, 2, 6)).astype(np.float32):
+            h, total, y = project.eager({"x": x, "h": h, "total": total})
+            np.testing.assert_allclose(session({"x": x})["y"], y, atol=1e-5)
+
+
+def _takes_noise(project, engine):
+    noise = np.linspace(-2, 2, 30, dtype=np.float32)
+    got = engine({"x": np.ones((2, 6), np.float32), "noise": noise})["output_0"]
+    np.testing.assert_allclose(got.ravel(), 1 + 2 * noise[:12], atol=1e-5)
+
+
+def _writes_text(project, engine):
+    import torch
+    import transformers
+
+    ids, model = np.array([[5, 6, 7]]), transformers.AutoModelForCausalLM.from_pretrained(project.folder / "model")
+    want = model.generate(torch.from_numpy(ids), max_new_tokens=5).numpy()[:, 3:]
+    np.testing.assert_array_equal(engine.generate({"input_ids": ids}, max_new_tokens=5), want)
+
+
+KINDS = {"detector": _finds_boxes, "stream": _carries_state, "noise": _takes_noise, "text": _writes_text}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_kind_of_folder_of_format_2_opens_whole_and_answers(project, cli, kind):
+    unpack(RELEASED / "format-2-every-kind.tar.gz", project.folder, kind)
+    old = Project(project.folder / kind, project.pool)
+    for path, record in ((old.out / "report.json", Report), (old.out / "bundle/bundle.json", StoredBundle)):
+        assert_whole(path.read_text(), record.read(path))
+    with enginesmith.load(old.out) as engine:
+        KINDS[kind](old, engine)
+    assert (done := cli("bench", old.out, "--batch", 1, "--seconds", 0.01)).returncode == 0, done.stdout + done.stderr
