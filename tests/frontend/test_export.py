@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 from enginesmith.core.records import Signature
 from enginesmith.frontend.export import probe, refusals
+from enginesmith.measure.comparison import Comparison, Limits
+from enginesmith.stages.bench import stored_bundle
 
 from tests.conftest import CPU_AND_RTX
 
@@ -297,6 +299,28 @@ def test_a_noisy_model_widens_its_limit_up_to_the_cap_and_says_so(project):
     report = project.deploy(inputs={"x": {"shape": ["batch", 64]}})
     assert 1e-3 < report.targets[0].parity.outputs["output_0"].limit <= 1e-2
     assert any("rounding alone" in warning for warning in report.warnings)
+
+
+def test_a_noisy_sample_of_the_data_widens_the_limit_for_itself_alone(project):
+    project.model("""
+        class Model(nn.Module):
+            def forward(self, x):
+                return (x * 200).sin()
+    """)
+    x = np.random.default_rng(0).uniform(-1, 1, (3, 64)).astype(np.float32)
+    np.savez(project.folder / "data.npz", x=x * np.float32([[1], [200], [1]]))
+    report = project.deploy(inputs={"x": {"shape": [1, 64]}}, dims=None, data={"evaluation": {"npz": "data.npz"}})
+    assert report.status == "passed" and sum("rounding alone" in warning for warning in report.warnings) == 1
+    bundle = stored_bundle(project.out)
+
+    def passes(sample, off):
+        comparison = Comparison(Limits(), bundle.signature)
+        comparison.add({"output_0": sample.outputs["output_0"] + off}, sample)
+        return not comparison.misses()
+
+    samples = list(bundle.data("evaluation"))
+    assert [passes(sample, 0.005) for sample in samples] == [False, True, False]
+    assert not passes(samples[1], 0.011)
 
 
 def test_repairs_are_undone():

@@ -32,6 +32,8 @@ class Sample:
     """The calls that follow it in a sequence. They have no state among their inputs, and some have no answers."""
     columns: np.ndarray | None = None
     """The tokens whose logits it holds, if not all."""
+    noise: dict[str, float] = field(default_factory=dict)
+    """How far rounding alone moves each output of this call, where that was measured."""
 
 
 def read(paths: Iterable[Path]) -> Iterator[Sample]:
@@ -39,6 +41,7 @@ def read(paths: Iterable[Path]) -> Iterator[Sample]:
         with np.load(path) as file:
             inputs, outputs = ({k[2:]: file[k] for k in file if k.startswith(side)} for side in ("i:", "o:"))
             sample = Sample(inputs, outputs, file.get("labels"), str(file["kind"]))
+            sample.noise = {key[2:]: float(file[key]) for key in file if key.startswith("n:")}
             if "later" in file:
                 arrays = {key: file[key] for key in file if key.startswith("t:")}
                 sample.later = [_call(keys, arrays) for keys in json.loads(file["later"].tobytes())]
@@ -59,6 +62,7 @@ def _call(keys: dict[str, str], arrays: Arrays) -> Sample:
 def _arrays(sample: Sample) -> dict[str, Any]:
     arrays: dict[str, Any] = {f"i:{name}": array for name, array in sample.inputs.items()}
     arrays |= {f"o:{name}": array for name, array in sample.outputs.items()}
+    arrays |= {f"n:{name}": moved for name, moved in sample.noise.items()}
     return arrays | {key: one for key in ("labels", "columns") if (one := getattr(sample, key)) is not None}
 
 

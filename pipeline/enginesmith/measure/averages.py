@@ -32,6 +32,7 @@ class Call(NamedTuple):
     point: Point
     outlier: float = 0.0
     """The part of the difference that one hard sample makes wherever it stands in the batch."""
+    noise: float = 0.0
 
 
 class Size(NamedTuple):

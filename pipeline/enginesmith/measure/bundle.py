@@ -111,6 +111,5 @@ class Bundle:
             count = min(point[batch] - start, sizes[-1])
             rows = start + np.arange(next(size for size in sizes if size >= count)) % count
             inputs, outputs = ({name: x[rows] for name, x in side.items()} for side in (sample.inputs, sample.outputs))
-            yield Sample(
-                inputs, outputs, None if sample.labels is None else sample.labels[start : start + count], sample.kind
-            )
+            labels = None if sample.labels is None else sample.labels[start : start + count]
+            yield Sample(inputs, outputs, labels, sample.kind, noise=sample.noise)

@@ -20,10 +20,11 @@ from enginesmith.core.samples import EDGES, Arrays, Sample, describe, point_of
 from enginesmith.measure import answers, parts, sequences
 from enginesmith.measure.accuracy import Scores
 from enginesmith.measure.averages import FROM_DATA, SLACK, UNSEEN, Averages, Call
-from enginesmith.measure.parity import malformed, untied
+from enginesmith.measure.parity import largest_error, malformed, untied
 
 NOISE_CAP = 1e-2  # the furthest that a model's own noise widens the FP32 limit
 NOISE_MARGIN = 4  # a runtime rounds in other places than the probe that measured the noise
+_TOUCHY = 50  # DETR's noise on one photograph in 128 is 11 times that on generated pictures
 _FEW_VALUES = 16  # so few may all lie near zero by chance
 _SCORES = ("scores", "labels", "count")  # of a detector; `answers` turns the last two into scores
 
@@ -42,10 +43,11 @@ class Limits:
     def given(self, name: str) -> float | None:
         return self.override.get(name) if isinstance(self.override, Mapping) else self.override
 
-    def of(self, name: str, floating: bool = True) -> float:
+    def of(self, name: str, floating: bool = True, noise: float = 0) -> float:
+        """`noise` is that of one sample."""
         if self.precision.exact and not floating:
             return self.override.get(name, 0.0) if isinstance(self.override, Mapping) else 0.0
-        widened = min(NOISE_MARGIN * self.noise.get(name, 0), NOISE_CAP)
+        widened = min(NOISE_MARGIN * max(self.noise.get(name, 0), noise), NOISE_CAP)
         return self.given(name) or max(self.precision.limit, widened)
 
     def held_to(self, parity: Parity) -> float | Mapping[str, float] | None:
@@ -59,6 +61,19 @@ class Limits:
 def steadiness(noise: float) -> float:
     """How many times over a model's own noise fits into the FP32 limit."""
     return FP32.limit / noise if noise else math.inf
+
+
+def is_touchy(noise: Mapping[str, float]) -> bool:
+    """Whether the model amplifies rounding so much that a rare real sample may take it past the FP32 limit."""
+    return steadiness(max(noise.values(), default=0)) < _TOUCHY
+
+
+def movement(signature: Signature, sample: Sample, shaken: Arrays) -> dict[str, float]:
+    """How far each output of the shaken model is from the sample's."""
+    want = sample.outputs
+    if answers.CANDIDATES in want:
+        shaken, want = answers.aligned(signature, sample.inputs, shaken, want)
+    return {name: largest_error(shaken[name], x) if name in shaken else math.inf for name, x in want.items()}
 
 
 def noise_notes(noise: Mapping[str, float]) -> Iterator[str]:
@@ -135,7 +150,7 @@ class Comparison:
                 if not problem:
                     ours, theirs = (x.ravel() if mask.all() else x[mask] for x in (got[name], want))
                     figures = self._figures(name, ours, theirs, offset, usual, noise)
-                    call = Call(*figures, theirs.size, fresh, sample.kind, point)
+                    call = Call(*figures, theirs.size, fresh, sample.kind, point, noise=sample.noise.get(name, 0))
                     if run and not is_answer and sample.kind in UNSEEN and self._precision.measure == "relative L2":
                         call = call._replace(outlier=self._outlier(run, sample, name, got[name], mask, call))
                     self._calls[name, part].append(call)
@@ -212,7 +227,8 @@ class Comparison:
             for call in calls:
                 by_chance = call.kind in (*FROM_DATA, "drawn") or call.values < _FEW_VALUES
                 scale = max(call.scale, typical * by_chance)
-                yield _Finding(name, call.difference / (scale or 1), limit, call.point, _where(call.point, call.kind))
+                own = self._limits.of(name, not counted, call.noise)
+                yield _Finding(name, call.difference / (scale or 1), own, call.point, _where(call.point, call.kind))
             return
         averages = Averages(calls, counted, self._signature.steps.after == "detections" and name in _SCORES)
         if averages.overall is not None:

@@ -17,6 +17,7 @@ from enginesmith.jobs.cache import Entry
 from enginesmith.jobs.run import Run
 from enginesmith.measure import accuracy
 from enginesmith.measure.bundle import GENERATED, Bundle
+from enginesmith.measure.comparison import is_touchy
 from enginesmith.stages.model import Answer, Prepare, Resize
 
 BUNDLED_BYTES = 64 << 20  # of an evaluation set; a larger one stays in the cache
@@ -50,7 +51,7 @@ class Data:
                 settings = self._content(dataset), config.data.preprocess, model.parts
                 marking = self._marking(dataset) if dataset and role == "evaluation" else Marking()
                 known = config.blueprint, model.signature, model.weights_hash
-                jobs[role] = Prepare(*known, role, dataset, *settings, marking)
+                jobs[role] = Prepare(*known, role, dataset, *settings, marking, shakes=is_touchy(model.noise))
         found = self.run.together(lambda role=role: self.run.do(jobs[role], f"{role} data") for role in jobs)
         white, sets = max((entry.result.white for entry in found), default=0), dict(zip(jobs, found))
         for role in (role for role, entry in sets.items() if 0 < entry.result.white < white):  # both share one scale

@@ -197,6 +197,8 @@ class Prepare(Answering[PreparedSet]):
     parts: Mapping[str, list[Part]]
     marking: Marking
     least_white: int = 0
+    shakes: bool = False
+    """Measure each judging sample's own noise."""
 
     def needs(self) -> Needs:
         return self._needs(PreparedSet)
@@ -206,6 +208,7 @@ class Prepare(Answering[PreparedSet]):
 
         writer = kinds.writer_for(self.signature)
         saving = writer(self.subject(), self.signature, folder, self.preprocess, self.marking)
+        saving.shakes = self.shakes
         return job.prepare(saving, self.role, self.dataset, self.parts, self.least_white)
 
 

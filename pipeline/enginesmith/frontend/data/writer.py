@@ -16,7 +16,7 @@ from enginesmith.core import usercode
 from enginesmith.core.errors import ConfigError, EnginesmithError, listing
 from enginesmith.core.records import Origin, PreparedSet, Signature
 from enginesmith.core.samples import Arrays, Sample, SampleSet, corner, generate, joined, point_of, within
-from enginesmith.frontend.data import datasets, images
+from enginesmith.frontend.data import datasets, images, shaking
 from enginesmith.frontend.data.classes import Marking
 from enginesmith.frontend.data.datasets import Item
 from enginesmith.frontend.data.marks import Marks
@@ -33,6 +33,8 @@ _HELD_OUT_PIXELS, _FEWEST_HELD_OUT = 20 << 20, 8  # of frames, since every outpu
 
 
 class Writer:
+    shakes = False
+
     def __init__(
         self, subject: Any, signature: Signature, folder: Path, recipe: Preprocess | None, marking: Marking
     ) -> None:
@@ -123,7 +125,7 @@ class Writer:
         self.result.stand_ins, self.extents = ["data"], {}
 
     def write(self, role: str, items: Iterable[Item]) -> None:
-        saved = SampleSet(self.folder / role)
+        saved, unsteady = SampleSet(self.folder / role), list[str]()
         usable = [size for size in self.sizes if int(size) <= _LARGEST_BATCH] or self.sizes[:1]
         # Judging sets come in several batch sizes, so that an engine which is wrong at one of them shows.
         cycle = [usable[:2][-1]] if role == "calibration" else [usable[-1], usable[0], usable[(len(usable) - 1) // 3]]
@@ -134,11 +136,19 @@ class Writer:
                     sample.outputs = self.subject.run(sample.inputs)
                 except Exception as error:
                     raise EnginesmithError(f"the model fails on {group[0].origin}: {usercode.blamed(error)}") from error
+                if self.shakes and (noise := shaking.noise_of(self.subject, self.signature, sample)):
+                    sample.noise, unsteady = noise, [*unsteady, group[0].origin]
             if group[0].label is not None:
                 sample.labels, self.result.labelled = self.marks.of(group, sample.outputs, self.by_row), True
             saved.add(sample)
             self.result.counts[role] = self.result.counts.get(role, 0) + len(group)
             workers.progress(f"{role.replace('_', '-')}: {self.result.counts[role]} samples")
+
+        if unsteady:
+            self.result.warnings.append(
+                f"rounding alone moves the model's outputs so far on {listing(unsteady, 2)} that the FP32 limit is "
+                "wider for the batches that start there"
+            )
 
     def _inputs(self, group: list[Item], role: str) -> Arrays:
         contents, origin = [item.content for item in group], group[0].origin

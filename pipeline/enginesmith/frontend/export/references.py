@@ -28,8 +28,17 @@ from enginesmith.core.samples import (
 )
 from enginesmith.core.targets import Dim
 from enginesmith.measure import parts
-from enginesmith.measure.comparison import NOISE_MARGIN, Comparison, Limits, Miss, Run, noise_notes, steadiness
-from enginesmith.measure.parity import has_non_finite, largest_error, untied
+from enginesmith.measure.comparison import (
+    NOISE_MARGIN,
+    Comparison,
+    Limits,
+    Miss,
+    Run,
+    movement,
+    noise_notes,
+    steadiness,
+)
+from enginesmith.measure.parity import has_non_finite, untied
 
 _DRAWS = 4
 _EDGE_MARGIN = 100  # flat inputs make norms divide rounding errors by each other, which one probe underrates
@@ -197,7 +206,7 @@ class References:
         return generate(self.signature, point, self._rng, kind)
 
     def _moved(self, sample: Sample, shaken: Arrays) -> dict[str, float]:
-        return {key: largest_error(shaken[key], x) if key in shaken else np.inf for key, x in sample.outputs.items()}
+        return movement(self.signature, sample, shaken)
 
     def _worst(self, sample: Sample, shaken: Arrays) -> float:
         moved = self._moved(sample, shaken)

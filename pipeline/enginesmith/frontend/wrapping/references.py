@@ -16,7 +16,6 @@ from enginesmith.frontend.wrap.subject import Wrapped
 from enginesmith.frontend.wrapping.pictures import picture
 from enginesmith.measure import answers
 from enginesmith.measure.comparison import noise_notes
-from enginesmith.measure.parity import largest_error
 
 _SCENES, _ENOUGH = 24, 3
 
@@ -43,12 +42,6 @@ class WrappedReferences(References):
         if self._image and kind == "random":
             inputs[self._image.name] = _pictures(self._image, point, self._seeds)
         return inputs
-
-    def _moved(self, sample: Sample, shaken: Arrays) -> dict[str, float]:
-        if answers.CANDIDATES not in sample.outputs:
-            return super()._moved(sample, shaken)
-        got, want = answers.aligned(self.signature, sample.inputs, shaken, sample.outputs)
-        return {name: largest_error(got[name], x) for name, x in want.items()}
 
     def _worst(self, sample: Sample, shaken: Arrays) -> float:
         if answers.CANDIDATES not in sample.outputs:
