@@ -29,6 +29,8 @@ LARGEST = 60_000  # elements of a tensor
 STEPS: list[Callable[[Draft], str]] = []
 ALGEBRA: list[Callable[[Draft], str]] = []  # for the passes on layers' weights; a model starts with one from this seed
 ALGEBRA_FROM = 2000
+SUMMARIES: list[Callable[[Draft], str]] = []  # likewise, for the passes on what sums up an image or a text
+SUMMARIES_FROM = 3000
 _INTEGERS = [
     ("uint8", 0, 255), ("int8", -128, 127), ("int16", -3000, 3000), ("int32", -(2**20), 2**20),
     ("int32", -(2**30), 2**30), ("int64", -50, 50), ("int64", 0, 2**20), ("int64", -(2**40), 2**40),
@@ -66,6 +68,8 @@ class Draft(random.Random):
         ]
         torch.manual_seed(seed)
         wanted = self.pick(1, 2, 2, 3)
+        while seed >= SUMMARIES_FROM and not self.steps:
+            self._try(self.choice(SUMMARIES))
         while len(self.steps) < wanted:
             self._try(self.choice(ALGEBRA if seed >= ALGEBRA_FROM and (not self.steps or self.flag()) else STEPS))
         if "integers" not in self.steps:
@@ -594,6 +598,29 @@ def siblings(d: Draft) -> str:
         f"a, b = {wide}.chunk(2, 1); x = a * b.cos()",
         f"t = x.movedim(1, -1); x = torch.cat([{d.linear(width, 2)}(t), {d.linear(width, 3)}(t)], -1)",
         "x = F.interpolate(x, (16, 17)).softmax(1)",
+    )
+
+
+@step(3, SUMMARIES)
+def class_token(d: Draft) -> str:
+    d.ranked(3)
+    given, (heads, depth), asking = d.width(), d.pick((1, 8), (2, 16), (3, 16)), d.pick(1, 1, 2)
+    d.do(f"x = torch.cat([x.sin(), x, x.cos()], 1).repeat(1, 3, 1); t = x[:, :{asking}]")
+    q, key, v = (
+        f"{d.linear(given, heads * depth)}({x}).unflatten(2, ({heads}, {depth})).transpose(1, 2)" for x in "txx"
+    )
+    mask = d.pick("None", "x[:, None, None, :, 0] > 0.3", "x[:, None, None, :, 0]")
+    gate = d.pick("softmax(-1)", "softmax(-2)", "mul(0.1)")
+    return "x = " + d.pick(f"F.scaled_dot_product_attention({q}, {key}, {v}, {mask})", f"({q} @ {key}.mT).{gate} @ {v}")
+
+
+@step(3, SUMMARIES)
+def means(d: Draft) -> str:
+    d.image(d.pick(3, 16), fixed=True)
+    return d.pick(
+        "x = x * x.mean((2, 3), True).sigmoid()",
+        f"x = x.mean({d.pick((-1, -2), (2, 3), (1, 2))})",
+        f"x = F.avg_pool2d(x, {d.ints(2, 1, 3)}, {d.ints(2, 1, 2)}, 0, True, {d.flag()})",
     )
 
 

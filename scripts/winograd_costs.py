@@ -2,7 +2,7 @@
 
 python scripts/winograd_costs.py
 
-It times stacks of one and three layers both ways, and prints the `COSTS` of each backend. Before each call the caches
+It times stacks of one and three layers each way, and prints the `COSTS` of each backend. Before each call the caches
 are filled with something else, since a whole model's weights do not stay in them.
 """
 
@@ -27,12 +27,13 @@ from scipy import optimize
 # Inputs, outputs, the image's side, and the number of layers.
 STACKS = [
     (16, 16, 80, 3), (32, 32, 40, 1), (32, 32, 128, 3), (48, 48, 56, 1), (64, 64, 20, 1), (64, 64, 20, 3),
-    (64, 64, 56, 1), (64, 64, 56, 3), (64, 64, 112, 1), (64, 128, 56, 1), (96, 32, 64, 1), (96, 96, 28, 3),
+    (64, 64, 56, 1), (64, 64, 56, 3), (64, 64, 112, 1), (64, 64, 80, 1), (96, 32, 64, 1), (96, 96, 28, 3),
     (128, 32, 14, 1), (128, 32, 28, 1), (128, 32, 56, 1), (128, 128, 7, 3), (128, 128, 28, 1), (128, 128, 56, 3),
-    (192, 192, 14, 3), (256, 64, 20, 1), (256, 256, 14, 1), (256, 256, 28, 1), (384, 384, 7, 1), (512, 512, 14, 1),
+    (192, 192, 14, 3), (256, 64, 20, 1), (256, 256, 14, 1), (256, 256, 28, 1), (384, 384, 8, 1), (512, 512, 7, 3),
+    (512, 512, 14, 1),
 ]  # fmt: skip
-FITTED = [field.name for field in dataclasses.fields(Costs) if field.default is dataclasses.MISSING]
-ENDS, ROUNDS = 16, 9
+FITTED = [field.name for field in dataclasses.fields(Costs) if field.default is dataclasses.MISSING] + ["first_weight"]
+ENDS, ROUNDS = 16, 6
 
 
 def stack(given: int, made: int, side: int, depth: int) -> ir.Model:
@@ -55,35 +56,41 @@ def everywhere(costs: Costs) -> Costs:
     return dataclasses.replace(costs, **free)
 
 
-def measured(backend: Any, costs: Costs, shape: tuple[int, int, int, int]) -> tuple[list[Any], np.ndarray]:
-    """The amounts of each cost and the nanoseconds, of the direct way and of Winograd's."""
-    model, runners, (given, made, side, _) = stack(*shape), [], shape
-    ends = {"ends": (given + made) * side**2, "call": 1}
-    amounts = [collections.Counter(ends), collections.Counter(ends | {"crossing": ends["ends"]})]
-    for layer in (one for one in map(linear.layer, model.graph) if one and not one.is_pointwise):
-        for total, own in zip(amounts, winograd.amounts(layer)):
-            total.update(own)
-    for way in (None, everywhere(costs)):
-        winograd.apply(model, way)
+def _only(step: int, costs: Costs) -> Costs:
+    return dataclasses.replace(costs, steps=(step,))
+
+
+def measured(backend: Any, costs: Costs, shape: tuple[int, int, int, int]) -> dict[int | None, tuple[Any, float]]:
+    """The amounts of each cost and the nanoseconds, of the direct way and of each step that suits the stack."""
+    (given, made, side, _), amounts, runners = shape, {}, {}
+    layers = [one for one in map(linear.layer, stack(*shape).graph) if one and not one.is_pointwise]
+    steps = [step for step in (4, 2)[: 1 if side > 28 else 2] if winograd.step_of(layers[0], _only(step, costs))]
+    for step in (None, *steps):
+        ends = (given + made) * side**2
+        amounts[step] = collections.Counter({"ends": ends, "call": 1, "crossing": ends if step else 0})
+        for layer in layers:
+            amounts[step].update(winograd.amounts(layer, step, costs))
+        winograd.apply(model := stack(*shape), _only(step, everywhere(costs)) if step else None)
         tidying.sweep(model)
-        with files.temporary(model.clone()) as path:
-            runners.append(backends.driver(backend.setup()).open_artifact(path, backend.setup()))
+        with files.temporary(model) as path:
+            runners[step] = backends.driver(backend.setup()).open_artifact(path, backend.setup())
     inputs, ballast = {"x": np.ones((1, ENDS, side, side), np.float32)}, np.ones(1 << 23, np.float32)
-    times = np.empty((2, 2, ROUNDS))
-    for turn in np.ndindex(times.shape):
-        time.sleep(0.04 * (not turn[2]))  # until the other's threads stop spinning
+    times = collections.defaultdict(list)
+    for _, step, turn in itertools.product(range(3), runners, range(ROUNDS)):
+        time.sleep(0.04 * (not turn))  # until the other's threads stop spinning
         ballast.max()
         start = time.perf_counter_ns()
-        runners[turn[1]](inputs)
-        times[turn] = time.perf_counter_ns() - start
-    return amounts, np.quantile(times, 0.25, (0, 2))
+        runners[step](inputs)
+        times[step].append(time.perf_counter_ns() - start)
+    return {step: (amounts[step], float(np.quantile(times[step], 0.25))) for step in runners}
 
 
 def fit(relative: np.ndarray) -> np.ndarray:
     """The costs that bring each row's sum nearest to 1. A timing that was disturbed counts for little."""
-    scaled, start = relative / relative.max(0), np.full(relative.shape[1], 0.3)
+    units = np.where(relative.any(0), relative.max(0), np.inf)
+    scaled, start = relative / units, np.full(relative.shape[1], 0.3)
     found = optimize.least_squares(lambda x: np.log(scaled @ x), start, bounds=(0, np.inf), loss="cauchy", f_scale=0.1)
-    return np.asarray(found.x / relative.max(0))
+    return np.asarray(found.x / units)
 
 
 def main() -> None:
@@ -92,12 +99,18 @@ def main() -> None:
         (backends.OPENVINO, backends.openvino.COSTS),
         (backends.ONNXRUNTIME, backends.onnxruntime.COSTS),
     ):
-        amounts, times = zip(*(measured(backend, costs, shape) for shape in STACKS))
-        table = np.array([[one[name] for name in (*FITTED, "ends", "call")] for pair in amounts for one in pair], float)
-        relative = table / np.ravel(times)[:, None]
+        stacks, names = {shape: measured(backend, costs, shape) for shape in STACKS}, (*FITTED, "ends", "call")
+        ways = [way for found in stacks.values() for way in found.values()]
+        relative = np.array([[amounts[name] / took for name in names] for amounts, took in ways])
         fitted = fit(relative)
-        for shape, took, expected in zip(STACKS, times, (table @ fitted).reshape(-1, 2)):
-            print(f"{shape}: {took[0] / 1e6:.2f} ms, {took[0] / took[1]:.2f}x; fitted {expected[0] / expected[1]:.2f}x")
+        for shape, found in stacks.items():
+            expected = {step: fitted @ [amounts[name] for name in names] for step, (amounts, _) in found.items()}
+            direct = found.pop(None)[1]
+            gains = (
+                f"{n}: {direct / took:.2f}x, fitted {expected[None] / expected[n]:.2f}x"
+                for n, (_, took) in found.items()
+            )
+            print(f"{shape}: {direct / 1e6:.2f} ms", *gains, sep=" | ")
         print(f"{backend.name}: Costs({', '.join(f'{cost:.3g}' for cost in fitted[: len(FITTED)])})")
         print(f"median error of the fit: {np.median(abs(relative @ fitted - 1)):.0%}", flush=True)
 

@@ -15,7 +15,7 @@ from enginesmith.backends.passes import Costs
 from enginesmith.compiler import speed
 from enginesmith.compiler.graphs import files, nodes, tidying
 from enginesmith.compiler.precision import layers, pointwise
-from enginesmith.compiler.speed import winograd
+from enginesmith.compiler.speed import linear, pools, winograd
 from enginesmith.config.targets import Target
 from enginesmith.core import host
 from enginesmith.core.records import Verdict
@@ -39,6 +39,14 @@ U_NET = f"""p = Conv<{SAME}>(x, w_4_4_3_3, a_4) m = MaxPool<kernel_shape=[2,2], 
     q = Conv<{SAME}>(m, u_4_4_3_3) {NEAREST.replace("(x", "(q")} c = Concat<axis=1>(u, p)
     y = Conv<{SAME}>(c, t_2_8_3_3)"""
 POOL = "p = Conv(x, w_6_4_1_1, a_6) y = AveragePool<kernel_shape=[2,2], strides=[2,2]%s>(p)"
+HEADS = (
+    "{0}1 = MatMul(x, {0}_6_16) {0}2 = Add({0}1, {0}_16) {0}3 = Reshape({0}2, heads) {0} = Transpose<perm={1}>({0}3)"
+)
+CLASS_TOKEN = f"""heads = Constant<value=int64[4] {{0,0,2,8}}>() zero = Constant<value=int64[1] {{0}}>()
+    first = Gather<axis=1>(x, zero) {HEADS.format("q", [0, 2, 1, 3]).replace("(x", "(first")}
+    {HEADS.format("k", [0, 2, 3, 1])} {HEADS.format("w", [0, 2, 1, 3])}
+    s = MatMul(q, k) p = Softmax(s) y = MatMul(p, w)"""
+CEILED = "y = AveragePool<kernel_shape=[3,3], strides=[2,%d], ceil_mode=1>(x)"
 # By pass: the input's shape, the graph, and the operators that are left.
 ACTS = [
     ("parallel branches", IMAGE, BRANCHES, "Conv"),
@@ -59,6 +67,11 @@ ACTS = [
      "Conv Conv Sub"),
     ("lone norms", TOKENS, "t = Cos(x) s = Add(x, t) y = LayerNormalization(s, a_4, b_4)",
      "Cos Add Unsqueeze LayerNormalization Squeeze"),
+    ("few queries", "9,6", CLASS_TOKEN, "Gather MatMul Add Reshape Transpose MatMul Transpose Reshape MatMul Reshape "
+     "MatMul Add Softmax Reshape MatMul Reshape MatMul ReduceSum Mul Add"),
+    ("plain pools", IMAGE, CEILED % 2, "AveragePool"),
+    ("plain pools", IMAGE, "p = Conv(x, w_6_4_1_1) r = Relu(p) axes = Constant<value=int64[2] {-1,2}>() "
+     "y = ReduceMean<keepdims=0>(r, axes)", "Conv Relu GlobalAveragePool Flatten"),
     ("outer softmax", "4,16,16", "y = Softmax<axis=1>(x)", "ReduceMax Sub Exp ReduceSum Div"),
 ]  # fmt: skip
 LEAVES = {
@@ -71,6 +84,10 @@ LEAVES = {
     "a norm of another axis": ("4,4", f"{NORM} y = MatMul(n, w_4_6)"),
     "a pool that counts padding": (IMAGE, POOL % f", {SAME}, count_include_pad=1"),
     "a smooth upsampling": (WIDE, f"{LINEAR} y = Conv<{SAME}>(u, w_3_48_3_3)"),
+    "a pool whose last window sticks out": (IMAGE, CEILED % 4),
+    "many queries": ("9,6", CLASS_TOKEN.replace("int64[1] {0}", "int64[2] {0,1}")),
+    "queries with another source, as in a decoder": ("9,6", CLASS_TOKEN.replace(
+        "first = Gather<axis=1>(x, zero)", "c = Cos(x) other = Mul(x, c) first = Gather<axis=1>(other, zero)")),
     "a step of wrap": (IMAGE, BRANCHES.replace("[small]", '["wrap.before"]').replace(NORM, "n = Cos(x)")),
 }  # fmt: skip
 
@@ -110,7 +127,7 @@ def test_a_pass_leaves_less_to_do(name, shape, body, left):
 
 @pytest.mark.parametrize("case", LEAVES)
 def test_no_pass_takes(case):
-    assert not passed(*LEAVES[case], ["uneven norms", "layer norms"])[1]
+    assert not passed(*LEAVES[case], ["uneven norms", "layer norms", "few queries", "plain pools"])[1]
 
 
 def test_keep_fp32_finds_merged_branches_by_any_of_their_modules():
@@ -120,8 +137,9 @@ def test_keep_fp32_finds_merged_branches_by_any_of_their_modules():
 
 @pytest.mark.parametrize("costs", [openvino.COSTS, onnxruntime.COSTS], ids=["openvino", "onnxruntime"])
 @pytest.mark.parametrize(("shape", "body"), [(IMAGE, STACK), ("4,18,22", U_NET)], ids=["stack", "u-net"])
-def test_winograd_changes_the_layout_once_each_way(shape, body, costs):
-    model, counts = passed(shape, body, costs=everywhere(costs))
+@pytest.mark.parametrize("step", [2, 4])
+def test_winograd_changes_the_layout_once_each_way(shape, body, costs, step):
+    model, counts = passed(shape, body, costs=dataclasses.replace(everywhere(costs), steps=(step,)))
     kinds = collections.Counter(node.op_type for node in model.graph)
     assert counts == {"winograd": 3} and not kinds.keys() & {"Conv", "MaxPool", "Resize", "Shape"}
     swaps = [node for node in model.graph if node.op_type == "Transpose" and len(nodes.attribute(node, "perm")) == 4]
@@ -133,6 +151,20 @@ def test_winograd_is_chosen_layer_by_layer(costs):
     thin, wide, tiny = (3, 256, 56, 3), (256, 256, 28, 2), (256, 256, 5, 1)
     assert [winograd.apply(stack(*shape), costs) for shape in (thin, wide, tiny)] == [2, 2, 0]
     assert not winograd.apply(stack(*wide), dataclasses.replace(costs, crossing=100))
+
+
+def test_a_small_image_gets_small_tiles():
+    middle = ([*filter(None, map(linear.layer, stack(4, 4, side, 1).graph))][1] for side in (14, 7, 5))
+    assert [winograd.step_of(one, openvino.COSTS) for one in middle] == [4, 2, None]
+
+
+@pytest.mark.parametrize(
+    ("vendor", "family", "share"), [("AuthenticAMD", 25, 1), ("AuthenticAMD", 26, 0.5), ("GenuineIntel", 6, 0.5)]
+)
+def test_avx512_halves_arithmetic_except_on_zen_4(monkeypatch, vendor, family, share):
+    monkeypatch.setattr(host, "cpu", lambda: {"features": ["avx2", "avx512f"]})
+    monkeypatch.setattr(host, "_cpu_fields", lambda: {"vendor_id": vendor, "cpu family": str(family)})
+    assert openvino.COSTS.here().direct == share * openvino.COSTS.direct
 
 
 def test_only_fp32_on_a_known_cpu_gets_winograd(monkeypatch):
@@ -178,7 +210,8 @@ def test_the_report_says_what_winograd_adds_and_explain_follows_it(deployed, pro
     assert explained.returncode == 0 and "net.py:0" in explained.stdout
 
 
-FAULTS = {name: (shape, body) for name, shape, body, _ in ACTS[::-1] if name not in ("outer softmax", "lone norms")}
+WEIGHTLESS = ("outer softmax", "lone norms", "plain pools")
+FAULTS = {name: (shape, body) for name, shape, body, _ in ACTS[::-1] if name not in WEIGHTLESS}
 
 
 @pytest.mark.parametrize("name", [*FAULTS, "winograd"])
@@ -197,6 +230,12 @@ def test_a_fault_in_a_pass_is_caught_and_that_pass_left_out(deployed, monkeypatc
     monkeypatch.setattr(speed, "chosen", lambda without, asked: [name] * (without.count(name) <= doubtful))
     doubtful = name in backends.ONNXRUNTIME.passes_for(backends.ONNXRUNTIME.setup()).without
     (target,), log = deployed(*FAULTS.get(name, (IMAGE, STACK)), {"backend": "onnxruntime"})
+    assert "the speed passes were undone: " in log and not target.passes and target.parity.error < 1e-5
+
+
+def test_a_pool_that_loses_its_last_window_is_caught(deployed, monkeypatch):
+    monkeypatch.setattr(pools, "_ends_evenly", lambda pool: True)
+    (target,), log = deployed(IMAGE, CEILED % 4, {"backend": "onnxruntime"})
     assert "the speed passes were undone: " in log and not target.passes and target.parity.error < 1e-5
 
 

@@ -43,9 +43,20 @@ def has_driver() -> bool:
 
 
 @functools.cache
-def cpu() -> dict[str, Any]:
+def _cpu_fields() -> dict[str, str]:
     info = Path("/proc/cpuinfo")
-    fields = dict(re.findall(r"^(.+?)\s*: (.*)$", info.read_text(), re.MULTILINE)) if info.exists() else {}
+    return dict(re.findall(r"^(.+?)\s*: (.*)$", info.read_text(), re.MULTILINE)) if info.exists() else {}
+
+
+def splits_avx512() -> bool:
+    """AMD's Zen 4 runs each such instruction in two halves, so it multiplies no faster than with AVX2."""
+    fields = _cpu_fields()
+    return (fields.get("vendor_id"), fields.get("cpu family")) == ("AuthenticAMD", "25")
+
+
+@functools.cache
+def cpu() -> dict[str, Any]:
+    fields = _cpu_fields()
     flags = (fields.get("flags") or fields.get("Features", "")).split()
     if os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper() == "AVX2":  # caps OpenVINO's products and convolutions
         flags = [flag for flag in flags if flag == "avx2"]

@@ -24,7 +24,7 @@ OPTIONAL_PASSES: tuple[str, ...] = (
     "winograd",
     "small kernels",
 )
-OPTIONAL_PASSES += ("parted convolutions", "outer softmax", "lone norms")
+OPTIONAL_PASSES += ("parted convolutions", "outer softmax", "lone norms", "few queries", "layer norms")
 
 
 @dataclass(frozen=True)

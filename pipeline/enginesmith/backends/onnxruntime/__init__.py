@@ -26,7 +26,7 @@ class OnnxRuntimeOptions(Section):
 
 
 COSTS = Costs(
-    0.0103, 0.045, 0.0093, 0.0978, 0.62, 0.451, 79_400, 0.537, by_channels_last=True, few_tiles=20, border=2e5
+    0.00981, 0.0846, 0.00724, 0.289, 0.517, 0.612, 38_500, 0.654, 0.141, by_channels_last=True, few_tiles=20, border=2e5
 )
 
 
@@ -34,7 +34,8 @@ def _passes(setup: Setup) -> Passes:
     doubtful = ("parted convolutions", "sibling layers", "layer norms")  # the first pays in FP32 on a CPU
     if setup.precision != "fp32" or setup.device_kind != "cpu":
         return Passes(doubtful, doubtful)
-    return Passes((*doubtful, "uneven norms", "outer softmax", "lone norms"), doubtful[1:], COSTS.here())
+    asked = (*doubtful, "uneven norms", "outer softmax", "lone norms", "few queries", "plain pools")
+    return Passes(asked, doubtful[1:], COSTS.here())
 
 
 def _challengers(setup: Setup, throughput: bool) -> list[dict[str, Any]]:

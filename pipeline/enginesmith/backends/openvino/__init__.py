@@ -31,7 +31,7 @@ def grids(device: str) -> Grids:
     return Grids(False, top=63, stationary=True, as_images=on_cpu and not vnni, integer_scores=on_cpu and vnni)
 
 
-COSTS = Costs(0.0102, 0.104, 0.0178, 0.0751, 1.44, 0, 103_000, 0.841)
+COSTS = Costs(0.00861, 0.00144, 0.00824, 0.108, 0.575, 0.204, 66_800, 0.598)
 
 
 def _relaxed(setup: Setup) -> bool:
@@ -39,12 +39,12 @@ def _relaxed(setup: Setup) -> bool:
 
 
 def _passes(setup: Setup) -> Passes:
-    doubtful = ("parted convolutions", "sibling layers", "layer norms")  # the first pays in FP32 on a CPU
+    doubtful = ("parted convolutions", "layer norms", "sibling layers")  # the first two pay in FP32 on a CPU
     if setup.precision != "fp32" or _relaxed(setup):
         return Passes(doubtful, doubtful)
     if setup.device_kind != "cpu":
         return Passes((*doubtful, "uneven norms"), doubtful)
-    return Passes((*doubtful, "uneven norms", "sparse boxes"), doubtful[1:], COSTS.here())
+    return Passes((*doubtful, "uneven norms", "sparse boxes", "few queries"), doubtful[2:], COSTS.here())
 
 
 def _challengers(setup: Setup, throughput: bool) -> list[dict[str, Any]]:

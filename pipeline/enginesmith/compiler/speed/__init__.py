@@ -17,6 +17,8 @@ from enginesmith.compiler.speed import (
     index_maps,
     masks,
     norms,
+    pools,
+    queries,
     resampling,
     rows,
     scales,
@@ -39,6 +41,7 @@ PASSES: dict[str, Callable[..., int]] = {
     "split projections": selections.split_projections,
     "unit axes": shapes.drop_unit_axes,
     "scales": scales.apply,
+    "few queries": queries.apply,
     "layer norms": norms.fold_layer_norms,
     "batch norms": norms.fold_batch_norms,
     "uneven norms": norms.fold_uneven_norms,
@@ -53,13 +56,14 @@ PASSES: dict[str, Callable[..., int]] = {
     "mish": activations.mish_by_sigmoid,
     "lone norms": norms.keep_from_sums,
     "outer softmax": activations.spell_out_softmax,
+    "plain pools": pools.apply,
     "winograd": winograd.apply,
     "small kernels": resampling.shrink_kernels,
 }
 # A target gets these only if its backend asks for them.
 ON_REQUEST = {"scaled queries", "split projections", "joint projections", "late zeros", "mish"}
 ON_REQUEST |= {"layer norms", "uneven norms", "parted convolutions", "sibling layers", "outer softmax", "sparse boxes"}
-ON_REQUEST |= {"lone norms"}
+ON_REQUEST |= {"lone norms", "few queries", "plain pools"}
 
 
 def chosen(without: Collection[str] = (), asked: Collection[str] = ()) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""Images as rows of channels, and Winograd's convolution F(4x4, 3x3) on them, in plain operators.
+"""Images as rows of channels, and Winograd's convolution on them, in plain operators.
 
 A tensor is [row, batch, channel] here. Which pixel lies in which row is known when the graph is built, so one constant
 Gather does any padding, tiling, cropping or repeating, and the batch size appears nowhere.
@@ -16,17 +16,18 @@ from enginesmith.backends.passes import Costs
 from enginesmith.compiler.graphs.builder import Builder
 from enginesmith.compiler.speed.linear import Layer
 
-STEP, SIDE = 4, 6  # of a tile of results, and of the tile of inputs under it
 _FAST_ORDER = [0, 3, 1, 2]  # the one Transpose for which OpenVINO has a fast kernel
-_POINTS = (0, 0.625, -0.625, 1.5, -1.5)  # exact in binary, and they lose fewer digits than 0, 1, -1, 2 and -2
+# For each side of a tile of results. They are exact in binary, and lose fewer digits than 0, 1, -1, 2 and -2.
+_POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 
 
-def _evaluation(terms: int) -> np.ndarray:
-    """Of a polynomial at the points, and at infinity."""
-    return np.vstack([np.vander(_POINTS, terms, increasing=True), np.eye(terms)[-1]])
-
-
-_KERNEL, _INPUT, _OUTPUT = _evaluation(3), np.linalg.inv(_evaluation(SIDE)).T, _evaluation(STEP).T
+def _transforms(step: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Of the kernel, the input and the result. They evaluate polynomials at the points and at infinity."""
+    kernel, given, result = (
+        np.vstack([np.vander(_POINTS[step], terms, increasing=True), np.eye(terms)[-1]])
+        for terms in (3, step + 2, step)
+    )
+    return kernel, np.linalg.inv(given).T, result.T
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -94,41 +95,46 @@ def halved(g: Builder, x: Rows) -> Rows:
     return Rows(g.Max(g.Max(a, b), g.Max(c, d)), _in_order(height, width), height * width + 1, x.zeros)
 
 
-def starts(size: int, dilation: int) -> np.ndarray:
+def starts(size: int, dilation: int, step: int) -> np.ndarray:
     """Each tile's first result along one axis. With a dilation, the tiles interleave."""
-    return np.concatenate([np.arange(first, size, STEP * dilation) for first in range(dilation)])
+    return np.concatenate([np.arange(first, size, step * dilation) for first in range(dilation)])
 
 
-def convolved(g: Builder, x: Rows, layer: Layer, costs: Costs) -> Rows:
-    """36 products of a tile's transform with the kernel's give 16 results, for which the direct way needs 144."""
+def convolved(g: Builder, x: Rows, layer: Layer, step: int, costs: Costs) -> Rows:
+    """With a step of 4, 36 products of a tile's transform with the kernel's give 16 results, in place of 144."""
+    side, sizes, (of_kernel, of_input, of_result) = step + 2, tuple(layer.result.shape[2:]), _transforms(step)
+    # For each axis, [position in the tile, tile] -> pixel of the padded image.
+    pixels = [np.arange(side)[:, None] * gap + starts(size, gap, step) for size, gap in zip(sizes, layer.dilations)]
     if not x.zeros:
         x = Rows(g.Pad(x.value, [0, 0, 0, 1, 0, 0]), x.places.copy(), x.count + 1, True)
-    sizes, taps, written = tuple(layer.result.shape[2:]), [], []
-    for size, given, dilation, pad in zip(sizes, x.places.shape, layer.dilations, layer.pads):
-        pixels = np.arange(SIDE)[:, None] * dilation + starts(size, dilation)  # [position, tile]
-        taps.append(np.where((pixels >= pad) & (pixels - pad < given), pixels - pad, -1))
-        written.append(np.divmod(np.argsort(pixels[:STEP], None)[:size], pixels.shape[1]))
+    down, across = (
+        np.where((at >= pad) & (at - pad < size), at - pad, -1)
+        for at, pad, size in zip(pixels, layer.pads, x.places.shape)
+    )
     framed = np.pad(x.places, (0, 1), constant_values=x.count - 1)
-    picked = framed[taps[0][:, None, :, None], taps[1][None, :, None, :]]
-    tiles, transform = picked[0, 0].size, g.constant(_INPUT.astype(np.float32))
+    picked = framed[down[:, None, :, None], across[None, :, None, :]]
+    tiles, transform = picked[0, 0].size, g.constant(of_input.astype(np.float32))
     # One axis at a time is a third of the arithmetic.
-    spread = g.MatMul(transform, g.Reshape(x.gathered(g, picked), [SIDE, -1]))
-    spread = g.Reshape(g.MatMul(transform, g.Reshape(spread, [SIDE, SIDE, -1])), [SIDE**2, -1, layer.inputs])
-    weights = np.kron(_KERNEL, _KERNEL) @ layer.weights.reshape(-1, 9).T
-    weights = weights.astype(np.float32).reshape(SIDE**2, layer.outputs, layer.inputs)
+    spread = g.MatMul(transform, g.Reshape(x.gathered(g, picked), [side, -1]))
+    spread = g.MatMul(transform, g.Reshape(spread, [side, side, -1]))
+    spread = g.Reshape(spread, [side**2, -1, layer.inputs])
+    weights = np.kron(of_kernel, of_kernel) @ layer.weights.reshape(-1, 9).T
+    weights = weights.astype(np.float32).reshape(side**2, layer.outputs, layer.inputs)
     if flipped := tiles <= costs.few_tiles:
         mixed = g.MatMul(weights, g.Transpose(spread, perm=[0, 2, 1]))
     else:
         mixed = g.MatMul(spread, np.ascontiguousarray(weights.transpose(0, 2, 1)))
-    back = np.pad(np.kron(_OUTPUT, _OUTPUT), ((0, 1), (0, 0))).astype(np.float32)  # with zeros for the next padding
-    result = g.MatMul(back, g.Reshape(mixed, [SIDE**2, -1]))
+    back = np.pad(np.kron(of_result, of_result), ((0, 1), (0, 0)))  # with zeros for the next padding
+    result = g.MatMul(back.astype(np.float32), g.Reshape(mixed, [side**2, -1]))
     if flipped:
         result = g.Transpose(g.Reshape(result, [len(back), layer.outputs, -1]), perm=[0, 2, 1])
     if layer.has_bias:
-        bias = np.pad(np.tile(layer.bias.astype(np.float32), (STEP**2, 1, 1)), ((0, 1), (0, 0), (0, 0)))
+        bias = np.pad(np.tile(layer.bias.astype(np.float32), (step**2, 1, 1)), ((0, 1), (0, 0), (0, 0)))
         result = g.Add(result if flipped else g.Reshape(result, [len(back), -1, layer.outputs]), bias)
-    (down, row), (across, column) = written
-    places = np.arange(STEP**2 * tiles).reshape(STEP, STEP, *picked.shape[2:])
+    (down, row), (across, column) = (
+        np.divmod(np.argsort(at[:step], None)[:size], at.shape[1]) for at, size in zip(pixels, sizes)
+    )
+    places = np.arange(step**2 * tiles).reshape(step, step, *picked.shape[2:])
     count = len(back) * tiles
     places = places[down[:, None], across, row[:, None], column]
     return Rows(g.Reshape(result, [count, -1, layer.outputs]), places, count, True)

@@ -26,13 +26,14 @@ _WIDENING = ("Concat", "Resize")
 def apply(model: ir.Model, costs: Costs | None = None) -> int:
     if costs is None or nodes.opset(model) < 13:
         return 0
-    layers = {one.node: one for one in map(linear.layer, model.graph) if one and _suits(one, costs)}
-    gains = {node: gain for node, one in layers.items() if (gain := _gain(one, costs)) > 0}
+    layers = {one.node: one for one in map(linear.layer, model.graph) if one and _suits(one)}
+    tiled = {node: (one, step) for node, one in layers.items() if (step := step_of(one, costs))}
+    gains = {node: gain for node in tiled if (gain := _gain(*tiled[node], costs)) > 0}
     companions = {node for node in model.graph if gains and _can_follow(node)}
     order, members = [node for node in model.graph if node in gains or node in companions], set[ir.Node]()
     for stretch in _stretches(_members(order, gains)):
         members.update(_best(stretch, gains, costs))
-    _rewrite(model, [node for node in order if node in members], layers, costs)
+    _rewrite(model, [node for node in order if node in members], tiled, costs)
     return len(members & gains.keys())
 
 
@@ -43,18 +44,24 @@ def _image(value: ir.Value) -> list[int] | None:
     return list(filter(None, sizes)) if fixed else None
 
 
-def _suits(one: Layer, costs: Costs) -> bool:
+def _suits(one: Layer) -> bool:
     plain = (one.kernel, one.strides, one.groups) == ((3, 3), (1, 1), 1) and not one.is_shared
-    if not plain or not _image(one.source) or not _image(one.result):
-        return False
-    count = _tile_count(one)
-    if count * _samples(one.result) < costs.least_tiles or (count <= costs.few_tiles and one.inputs > _WIDEST):
-        return False
-    return tiles.SIDE**2 * count * max(one.inputs, one.outputs) <= _LARGEST
+    return plain and bool(_image(one.source) and _image(one.result))
 
 
-def _tile_count(one: Layer) -> int:
-    return math.prod(len(tiles.starts(size, dilation)) for size, dilation in zip(one.result.shape[2:], one.dilations))
+def step_of(one: Layer, costs: Costs) -> int | None:
+    """The side of its tiles of results, if any suits it."""
+    for step in costs.steps:
+        count = _tile_count(one, step)
+        if count * _samples(one.result) < costs.least_tiles or (count <= costs.few_tiles and one.inputs > _WIDEST):
+            continue
+        if (step + 2) ** 2 * count * max(one.inputs, one.outputs) <= _LARGEST:
+            return step
+    return None
+
+
+def _tile_count(one: Layer, step: int) -> int:
+    return math.prod(len(tiles.starts(size, gap, step)) for size, gap in zip(one.result.shape[2:], one.dilations))
 
 
 def _samples(value: ir.Value) -> int:
@@ -62,20 +69,27 @@ def _samples(value: ir.Value) -> int:
     return (nodes.sizes(value) or [1])[0] or 1
 
 
-def amounts(one: Layer) -> tuple[dict[str, int], dict[str, int]]:
-    """How much of each cost the layer has, the direct way and Winograd's."""
-    pairs, points = one.inputs * one.outputs, tiles.SIDE**2 * _tile_count(one) * _samples(one.result)
-    direct = {"direct": 9 * pairs * math.prod(one.result.shape[2:]) * _samples(one.result), "direct_weight": 9 * pairs}
+def amounts(one: Layer, step: int | None, costs: Costs) -> dict[str, int]:
+    """How much of each cost the layer has, with tiles of that side or else the direct way."""
+    pairs, samples = one.inputs * one.outputs, _samples(one.result)
+    if step is None:
+        return {"direct": 9 * pairs * math.prod(one.result.shape[2:]) * samples, "direct_weight": 9 * pairs}
+    positions, count = (step + 2) ** 2, _tile_count(one, step)
+    points, kind = positions * count * samples, "first_weight" if count <= costs.few_tiles else "weight"
     moved = {"spread": points * one.inputs, "collect": points * one.outputs, "layer": 1}
-    return direct, {"product": points * pairs, "weight": tiles.SIDE**2 * pairs, **moved}
+    return {"product": points * pairs, kind: positions * pairs, **moved}
 
 
-def _gain(one: Layer, costs: Costs) -> float:
-    direct, winograd = (sum(getattr(costs, name) * count for name, count in way.items()) for way in amounts(one))
+def _gain(one: Layer, step: int, costs: Costs) -> float:
+    """The time that it saves."""
+
+    def time(step: int | None) -> float:
+        return float(sum(getattr(costs, name) * count for name, count in amounts(one, step, costs).items()))
+
     joint = nodes.made_by(one.source, "Concat")
     parts = joint.inputs if joint and _can_follow(joint) else [one.source]
     repeated = sum(part.shape[1] for part in parts if resampling.repeats(part.producer()) == [2, 2])
-    return float(MARGIN * direct * (1 - _SMALL_KERNELS * repeated / one.inputs) - winograd)
+    return float(MARGIN * time(None) * (1 - _SMALL_KERNELS * repeated / one.inputs) - time(step))
 
 
 def _images(node: ir.Node) -> list[ir.Value]:
@@ -160,14 +174,14 @@ def _best(stretch: list[ir.Node], gains: dict[ir.Node, float], costs: Costs) -> 
     return _members(stretch, set(chosen)) if worth(chosen) > 0 else []
 
 
-def _rewrite(model: ir.Model, members: list[ir.Node], layers: dict[ir.Node, Layer], costs: Costs) -> None:
+def _rewrite(model: ir.Model, members: list[ir.Node], layers: dict[ir.Node, tuple[Layer, int]], costs: Costs) -> None:
     held, inside = dict[ir.Value, tiles.Rows](), set(members)
     for node in members:
         g = Builder(model, node)
         for value in _images(node):
             held[value] = held.get(value) or tiles.enter(g, value, costs)
         given, result = [held[value] for value in _images(node)], node.outputs[0]
-        rows = tiles.convolved(g, given[0], layers[node], costs) if node in layers else _followed(g, node, given)
+        rows = tiles.convolved(g, given[0], *layers[node], costs) if node in layers else _followed(g, node, given)
         if _leaves(node, inside):
             g.replace(node, result := tiles.leave(g, rows, result.shape[1], costs))
         else:
