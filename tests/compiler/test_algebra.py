@@ -14,7 +14,7 @@ from enginesmith.backends import onnxruntime, openvino
 from enginesmith.backends.passes import Costs
 from enginesmith.compiler import speed
 from enginesmith.compiler.graphs import files, nodes, tidying
-from enginesmith.compiler.precision import layers, pointwise
+from enginesmith.compiler.precision import layers, pointwise, qdq, quantising
 from enginesmith.compiler.speed import linear, pools, winograd
 from enginesmith.config.targets import Target
 from enginesmith.core import host
@@ -257,6 +257,23 @@ def test_int8_goes_without_merged_branches_if_only_they_fail(deployed, monkeypat
     (plain,), log = deployed(IMAGE, BRANCHES, wanted, stand_ins=True)
     assert (merged.passes, plain.passes, plain.status) == ({"parallel branches": 1}, {}, "built")
     assert "without parallel branches: too far off" in log and plain.artifact.startswith(f"{plain.name}/")
+
+
+@pytest.mark.parametrize("fault", [False, True], ids=["sound", "wrong"])
+def test_the_inputs_of_a_concat_share_its_grid_only_if_that_is_right(deployed, project, monkeypatch, fault):
+    np.savez(project.folder / "data.npz", x=np.random.default_rng(0).uniform(-1, 1, (60, 4, 7, 9)).astype("float32"))
+    monkeypatch.setattr(quantising, "_ROOM_TO_SPARE", 0)  # or NNCF's result would do
+    if fault:
+        sound = qdq.Quantiser._measured_as
+        monkeypatch.setattr(qdq.Quantiser, "_measured_as", lambda q, x: "x" if x in q._owners else sound(q, x))
+    body = f"""p = Conv<{SAME}>(x, v_8_4_3_3) a, b = Split<axis=1, num_outputs=2>(p) q = Conv(b, u_4_4_1_1)
+        m = MaxPool<kernel_shape=[3,3], {SAME}>(q) c = Concat<axis=1>(a, b, q, m) y = Conv(c, t_4_16_1_1)"""
+    (target,), _ = deployed(
+        IMAGE, body, {"backend": "openvino", "precision": "int8"}, data={"calibration": {"npz": "data.npz"}}
+    )
+    (shared,) = (one for one in target.reduction.tried if "shared grids" in one["recipe"])
+    assert (shared["error"] > 0.15) == fault and target.parity.error < 0.05
+    assert not fault or "shared" not in target.reduction.recipe
 
 
 @pytest.mark.parametrize("fault", [False, True], ids=["sound", "wrong"])

@@ -6,7 +6,7 @@ import pytest
 from enginesmith import backends
 from enginesmith.backends import openvino
 from enginesmith.compiler.graphs import files, nodes, tidying
-from enginesmith.compiler.precision import calibration, equalising, qdq, weights
+from enginesmith.compiler.precision import calibration, equalising, qdq, quantising, search, weights
 from enginesmith.core import host
 
 from tests.compiler.test_rewrites import run
@@ -21,9 +21,9 @@ def statistics(batches, axis=-1):
     return found
 
 
-def quantise(model, seen, chosen, form=STATIONARY, scores=False):
+def quantise(model, seen, chosen, form=STATIONARY, **settings):
     """Changes `model`, and gives its scales and its zero points, by the tensor that they round."""
-    qdq.Quantiser(model, seen, qdq.Recipe("min-max", scores=scores), form, {}).apply(chosen)
+    qdq.Quantiser(model, seen, qdq.Recipe("min-max", **settings), form, {}).apply(chosen)
     pairs = [node for node in model.graph if node.op_type == "QuantizeLinear"]
     return [{node.inputs[0].name: nodes.constant(node.inputs[index]) for node in pairs} for index in (1, 2)]
 
@@ -132,3 +132,25 @@ def test_only_products_that_feed_a_softmax_are_scores_and_their_keys_cannot_satu
     assert {name: round(np.abs(x[name]).max() / scale) for name, scale in found.items()} == {"q": 127, "k": 63}
     rounded = x | {name: np.round(x[name] / scale) * scale for name, scale in found.items()}
     np.testing.assert_allclose(run(made, x)[0], run(model, rounded)[0], atol=1e-5)
+
+
+def test_tensors_on_a_shared_grid_are_rounded_once():
+    model = ir.from_onnx_text("""<ir_version: 10, opset_import: ["" : 20]> g (float[n,2,3,3] x) => (float[n,1,3,3] y)
+        <float[2,2,1,1] u = {1, 2, 3, -1}, float[1,1,1,1] v = {2}, float[1,3,1,1] w = {1, -1, 2}> {
+        [one] p = Conv(x, u) a, b = Split<axis=1, num_outputs=2>(p) [two] q = Conv(b, v)
+        c = Concat<axis=1>(a, b, q) [three] y = Conv(c, w) }""")
+    tidying.infer_types(model)
+    rng, widths = np.random.default_rng(0), {"x": (2, 1), "b": (1, 4), "c": (3, 8)}
+    seen = {name: statistics(rng.uniform(-top, top, (4, 99, width))) for name, (width, top) in widths.items()}
+    x = {"x": rng.uniform(-1, 1, (2, 2, 3, 3)).astype(np.float32)}
+    (want,) = run(model.clone(), x)
+    scales, _ = quantise(model, seen, {"one", "two", "three"}, sharing=True)
+    assert scales.keys() == {"x", "p", "q"} and scales["p"] == scales["q"] == pytest.approx(16 / 255, rel=0.02)
+    np.testing.assert_allclose(run(model, x)[0], want, atol=0.4)
+
+
+def test_of_two_layers_that_do_equal_harm_the_smaller_returns_to_float_first():
+    found = object.__new__(quantising.Search)
+    found.work, found.layers = {"large": 90, "small": 10}, ["large", "small"]
+    large, small, harmless = (search.Blamed([n], e) for n, e in (("large", 0.1), ("small", 0.1), ("small", 0.02)))
+    assert found._worth(small) > found._worth(large) > found._worth(harmless)

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from enginesmith.backends import Grids
 from enginesmith.compiler.graphs import nodes, tidying
 from enginesmith.compiler.graphs.builder import Builder
-from enginesmith.compiler.precision import learnt, pointwise, weights
+from enginesmith.compiler.precision import learnt, pointwise, sharing, weights
 from enginesmith.compiler.precision.calibration import Statistics, score_products, weighted_layers
 from enginesmith.compiler.support.quantisation import output_axis
 from enginesmith.core.records import Grid
@@ -30,6 +30,8 @@ class Recipe:
     """Round weights so that their errors cancel, and take what is left of their mean out of the bias."""
     scores: bool = False
     """Quantise attention's queries and keys too."""
+    sharing: bool = False
+    """The tensors that go into a Concat share its grid."""
     learnt: tuple[Grid, ...] = ()
     """The model's own grids. With them, calibration only serves a tensor that has none."""
     block: int = 0
@@ -90,6 +92,7 @@ class Quantiser:
         self._factors: dict[ir.Value, np.ndarray] = {}
         self._pairs: dict[ir.Value, tuple[Any, ...]] = {}
         self._origins: dict[ir.Value, str] = {}
+        self._owners: dict[ir.Value, ir.Value] = {}
 
     def apply(self, chosen: Collection[str]) -> None:
         products = [n for n in weighted_layers(self.model) if n.name in chosen and n.inputs[0].name in self.statistics]
@@ -101,6 +104,9 @@ class Quantiser:
                 for reader, index in () if result.is_graph_output() else result.uses():
                     if reader.graph is self.model.graph and index not in edges.setdefault(reader, []):
                         edges[reader].append(index)
+        if self.recipe.sharing:
+            self._owners, movers = sharing.owners(self.model, convolutions)
+            edges |= {node: list(range(len(sharing.moved(node)))) for node in movers}
         rows = {node: len(node.inputs[0].shape) for node in products if self.form.as_images and pointwise.suits(node)}
         if self.recipe.scores:
             self._scores(chosen)
@@ -109,7 +115,7 @@ class Quantiser:
         for node in [node for node in self.model.graph if node in edges]:
             g, source = Builder(self.model, node), node.inputs[0]
             for index in edges[node]:
-                if self._origins.get(node.inputs[index], node.inputs[index].name) in self.statistics:
+                if self._measured_as(node.inputs[index]) in self.statistics:
                     node.replace_input_with(index, self._activation(g, node.inputs[index]))
             if node in products:
                 self._weights(g, node, source)
@@ -117,8 +123,14 @@ class Quantiser:
             self.model.graph.insert_before(node, g.nodes)
         if self.form.stationary:
             self._before_pools()
+        if self.recipe.sharing:
+            sharing.drop_repeats(self.model)
         pointwise.apply(self.model, rows)
         tidying.sweep(self.model)
+
+    def _measured_as(self, value: ir.Value) -> str:
+        """The tensor whose range sets its grid."""
+        return str(self._origins.get(value, self._owners.get(value, value).name))
 
     def _scores(self, chosen: Collection[str]) -> None:
         """Keys stand where weights do in the kernel, so their calibrated range maps to the weights' `top`."""
@@ -183,7 +195,7 @@ class Quantiser:
 
     def _activation(self, g: Builder, value: ir.Value) -> Any:
         if value not in self._pairs:
-            seen = self.statistics[self._origins.get(value, value.name)]
+            seen = self.statistics[self._measured_as(value)]
             factor = self._factors.get(value, np.float32(1))
             low, high, rows = min((seen.low / factor).min(), 0), max((seen.high / factor).max(), 0), seen.rows / factor
             symmetric = self._without_zero_point(value, low, high)

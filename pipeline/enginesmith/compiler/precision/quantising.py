@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from enginesmith.backends import Runner
 from enginesmith.compiler.graphs import nodes
-from enginesmith.compiler.precision import blocks, layers, learnt, qdq, rounding, search
+from enginesmith.compiler.precision import blocks, layers, learnt, qdq, rounding, search, sharing
 from enginesmith.compiler.precision.nncf_int8 import Nncf
 from enginesmith.compiler.precision.own_qdq import Qdq
 from enginesmith.core.errors import EnginesmithError
@@ -27,6 +27,8 @@ LEAST_SHARE = 0.1  # of multiply-adds or weights; with less, the engine does not
 ERROR_PER_DROP = 10  # on ImageNet classifiers, a relative L2 error of 0.1 costs under one point of top-1
 _ROOM_TO_SPARE = 0.3  # of the aim
 _WORTH_INTEGER_SCORES = 1.05  # times the error without them
+_WORTH_SHARING = 1.15  # times the error with a grid for each tensor
+_CONVERTING = 0.25  # of an average layer's work, for leaving the narrow type and coming back
 _RANKING_SAMPLES = 8
 _MARGIN = 0.95  # of the limit
 _SCALE = Limits(INT8).of("")
@@ -41,8 +43,9 @@ class Attempt:
 
     @property
     def weighed_error(self) -> float:
-        faster = isinstance(self.recipe, qdq.Recipe) and self.recipe.scores
-        return self.error / _WORTH_INTEGER_SCORES if faster else self.error
+        if not isinstance(self.recipe, qdq.Recipe):
+            return self.error
+        return float(self.error / _WORTH_INTEGER_SCORES**self.recipe.scores / _WORTH_SHARING**self.recipe.sharing)
 
 
 class Search:
@@ -66,7 +69,7 @@ class Search:
         self.aim = min(_MARGIN * _SCALE, 1 if task.max_drop is None else ERROR_PER_DROP * task.max_drop)
 
     @functools.cached_property
-    def ranked(self) -> list[search.Group]:
+    def ranked(self) -> list[search.Blamed]:
         own, recipe = self.own, self.best_own_recipe
 
         def error_alone(group: search.Group) -> float:
@@ -75,7 +78,11 @@ class Search:
         return search.rank(self.layers, error_alone, self.clock)
 
     def most_sensitive(self) -> list[str]:
-        return layers.labels(self.model, itertools.chain(*self.ranked[:5]), ())[:5]
+        return layers.labels(self.model, [name for one in self.ranked[:5] for name in one.names], ())[:5]
+
+    def _worth(self, group: search.Blamed) -> float:
+        """What returning it to float gains, for its price. The errors of layers add up as squares."""
+        return group.error**2 / (self.share(group.names) + _CONVERTING * len(group.names) / len(self.layers))
 
     def error(self, run: Runner, quick: bool = False) -> float:
         """Over the held-out set, unless a single size comes near its limit. A quick one takes a few batches."""
@@ -108,7 +115,7 @@ class Search:
     @property
     def best_own_recipe(self) -> qdq.Recipe:
         whole = [one for one in self.attempts if isinstance(one.recipe, qdq.Recipe) and not one.kept]
-        return min(whole, key=lambda one: one.error).recipe if whole else self.own.recipes[-2]
+        return min(whole, key=lambda one: one.weighed_error).recipe if whole else self.own.recipes[-2]
 
     def maker(self, recipe: Any) -> Any:
         return self.own if isinstance(recipe, qdq.Recipe) else self.nncf
@@ -129,6 +136,13 @@ class Search:
         recipe = qdq.Recipe("the model's own scales", learnt=tuple(self.task.learnt))
         kept = in_float if len(in_float) < len(weighted) else ()
         return bool(weighted) and self.attempt(recipe, kept) <= self.aim and self.best.share >= LEAST_SHARE
+
+    def _try_sharing(self) -> None:
+        recipe, tried = self.best_own_recipe, any(self.maker(one.recipe) is self.own for one in self.attempts)
+        readers = [node for node in self.model.graph if node.op_type == "Conv" and node.name not in self.pinned]
+        possible = self.own.form.stationary and not self.task.learnt and sharing.owners(self.model, readers)[1]
+        if tried and possible and not self.clock.spent(0.5):
+            self.attempt(replace(recipe, name=f"{recipe.name}, shared grids", sharing=True), ())
 
     def _try_scores(self) -> None:
         best = self.best
@@ -151,10 +165,12 @@ class Search:
                 break
         if self.nncf and late and self.best.error > self.aim and not self.clock.spent(0.5):
             self.attempt(self.nncf.recipe, ())
+        self._try_sharing()
         result, recipe = Reduced(recipe=""), self.best_own_recipe
         if self.best.error > self.aim and not self.clock.spent():
             result.most_sensitive = self.most_sensitive()
-            prefixes = [list(itertools.chain(*self.ranked[:count])) for count in range(len(self.ranked) + 1)]
+            order = [one.names for one in sorted(self.ranked, key=self._worth, reverse=True)]
+            prefixes = [list(itertools.chain(*order[:count])) for count in range(len(order) + 1)]
             most = sum(self.share(set(self.layers) - set(kept)) >= LEAST_SHARE for kept in prefixes[1:])
             search.fewest(most, lambda count: self.attempt(recipe, prefixes[count]) <= self.aim, self.clock)
         self._try_scores()

@@ -94,7 +94,7 @@ def reduce(task: search.Task, model: ir.Model, folder: Path) -> Reduced:
     workers.progress(f"rounding to {name}")
     tried = [(excess(safe), safe)]
     if tried[0][0] > AIM:
-        ranked = search.rank(safe, lambda group: excess(group, 6), clock)
+        ranked = [one.names for one in search.rank(safe, lambda group: excess(group, 6), clock)]
         result.most_sensitive = layers.labels(model, itertools.chain(*ranked[:5]), ())[:5]
 
         def good_enough(count: int) -> bool:

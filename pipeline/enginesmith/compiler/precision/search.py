@@ -18,6 +18,11 @@ MOST_GROUPS = 48
 Group = list[str]
 
 
+class Blamed(NamedTuple):
+    names: Group
+    error: float
+
+
 class Task(NamedTuple):
     """The fields of the job `Reduce`, where they are explained."""
 
@@ -62,8 +67,8 @@ def _runs(names: Sequence[str], most: int) -> list[Group]:
     return [list(names[start : start + width]) for start in range(0, len(names), width)]
 
 
-def rank(names: Sequence[str], error_alone: Callable[[Group], float], clock: Clock) -> list[Group]:
-    """Runs of neighbouring layers, by the error that each causes when it alone is reduced. The worst comes first."""
+def rank(names: Sequence[str], error_alone: Callable[[Group], float], clock: Clock) -> list[Blamed]:
+    """Runs of neighbouring layers, with the error that each causes when it alone is reduced. The worst comes first."""
     groups, start = _runs(names, MOST_GROUPS), clock.elapsed
     errors = {0: error_alone(groups[0])} if groups else {}
     if (affordable := clock.steps_left(clock.elapsed - start, 0.7)) < len(groups) - 1:
@@ -75,7 +80,7 @@ def rank(names: Sequence[str], error_alone: Callable[[Group], float], clock: Clo
             break
         workers.progress("ranking layers by sensitivity", len(errors) / len(groups))
         errors[index] = error_alone(groups[index])
-    return [groups[index] for index in sorted(errors, key=lambda index: -errors[index])]
+    return sorted((Blamed(groups[index], errors[index]) for index in errors), key=lambda one: -one.error)
 
 
 def fewest(most: int, good_enough: Callable[[int], bool], clock: Clock) -> None:
