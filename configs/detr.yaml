@@ -1,5 +1,6 @@
 # DETR with its trained weights, from photographs to boxes.
-#   EVALUATION_DIR=/data/val2017 EVALUATION_LABELS=/data/instances_val2017.json make deploy CONFIG=detr.yaml
+#   CALIBRATION_DIR=/data/photos EVALUATION_DIR=/data/val2017 \
+#     EVALUATION_LABELS=/data/instances_val2017.json make deploy CONFIG=detr.yaml
 name: detr
 model:
   source: hf:facebook/detr-resnet-50
@@ -10,10 +11,13 @@ wrap:
     detections: {decode: detr, min_score: 0, iou: 1, limit: 100}
 dims:
   batch: {min: 1, opt: 1, max: 2}
-  height: {min: 64, opt: 480, max: 1080}
-  width: {min: 64, opt: 640, max: 1920}
+  height: {min: 192, opt: 480, max: 1080}
+  width: {min: 192, opt: 640, max: 1920}
 data:
   preprocess: {resize: 800, max_size: 1333, mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225]}   # DETR's own
+  calibration:
+    images: ${CALIBRATION_DIR:-calibration}
+    limit: 40
   evaluation:
     images: ${EVALUATION_DIR:-val}
     labels: ${EVALUATION_LABELS:-instances.json}   # COCO JSON, or a folder of YOLO text files
@@ -24,4 +28,9 @@ stand_ins: true
 benchmark: {iterations: 3, concurrency: false}
 targets:
   - {backend: openvino, precision: fp32}
+  # DETR's queries trade places at the least disturbance, so only the backbone's three later stages are quantised.
+  - backend: openvino
+    precision: int8
+    keep_fp32: [model.backbone.model.conv1, model.backbone.model.layer1, model.encoder, model.decoder,
+                class_labels_classifier, bbox_predictor]
   - {backend: tensorrt-rtx, precision: fp32, optional: true}

@@ -32,4 +32,4 @@ targets:
   - {backend: openvino, precision: fp16}
   - {backend: openvino, precision: int8, keep_fp32: [SPP]}   # its most sensitive layers
   - {backend: onnxruntime, precision: fp32}
-  - {backend: tensorrt-rtx, precision: fp16, optional: true}
+  - {backend: tensorrt-rtx, precision: fp16, optional: true, keep_fp32: [backbone.first_conv, backbone.stage3.6]}

@@ -56,11 +56,14 @@ def test_a_transformer_gets_the_passes_of_each_backend(project):
     project.model(TRANSFORMER)
     project.assert_faithful(report := project.deploy(CPU_AND_RTX, **TOKENS))
     shared = {"swapped axes", "idle masks", "unit axes", "scales", "token rows"}
-    own = [{"selections", "lone norms"}, {"selections"}, {"split projections", "joint projections"}]
+    on_cpu = {"selections", "few queries"}
+    own = [on_cpu | {"lone norms"}, on_cpu | {"layer norms"}, {"split projections", "joint projections"}]
     for target, more in zip(report.targets, own, strict=True):
         assert shared <= target.passes.keys() and target.passes.keys() & {"selections", *speed.ON_REQUEST} == more
     graph = ir.load(project.out / report.targets[0].graph).graph
-    assert not {"IsNaN", "Where", "Mul", "Shape"} & {node.op_type for node in graph}
+    assert not {"IsNaN", "Where", "Shape"} & {node.op_type for node in graph}
+    (product,) = (node for node in graph if node.op_type == "Mul")  # no scale is left; this weighs the values' bias
+    assert product.inputs[0].producer().op_type == "ReduceSum"
     (scores,) = (node.outputs[0] for node in graph if node.op_type == "Softmax")
     assert list(scores.shape)[1:] == [2, 1, 12]  # one query is read, so one is computed
     assert not project.deploy(speed_passes=False, **TOKENS).targets[0].passes
