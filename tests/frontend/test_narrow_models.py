@@ -146,7 +146,9 @@ def by_fx():
 
 
 @pytest.mark.parametrize("make", [dynamic, by_fx])
-def test_each_quantised_layer_has_a_float_form(make):
+def test_each_quantised_layer_has_a_float_form(make, monkeypatch):
+    # With VNNI, the default engine hands a transposed convolution to oneDNN, whose result is 30% off the float layer's.
+    monkeypatch.setattr(torch.backends.quantized, "engine", "fbgemm")
     torch.manual_seed(0)
     model, x = make()
     wanted, widening = model(x), Widening(model)
