@@ -111,7 +111,7 @@ def main() -> None:
                 for n, (_, took) in found.items()
             )
             print(f"{shape}: {direct / 1e6:.2f} ms", *gains, sep=" | ")
-        print(f"{backend.name}: Costs({', '.join(f'{cost:.3g}' for cost in fitted[: len(FITTED)])})")
+        print(f"{backend.name}: Costs({', '.join(f'{name}={cost:.3g}' for name, cost in zip(FITTED, fitted))})")
         print(f"median error of the fit: {np.median(abs(relative @ fitted - 1)):.0%}", flush=True)
 
 

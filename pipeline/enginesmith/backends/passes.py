@@ -25,18 +25,18 @@ class Costs:
     """To start the kernels of one layer."""
     crossing: float
     """For each element that goes between the runtime's layout and ours."""
-    first_weight: float = 0
-    """In place of `weight`, where the weights are the product's first operand."""
     by_channels_last: bool = False
     """It crosses faster with a step through [batch, height, width, channels]."""
     few_tiles: int = 0
     """With at most this many tiles, the weights should be the product's first operand."""
     border: float = 0
     """For each tensor that crosses. Only whole models show it, so it is set from the race and is not fitted."""
-    steps: tuple[int, ...] = (4, 2)
-    """The sides that a tile of results may have. A layer gets the first that gives it enough tiles."""
     least_tiles: int = 16
     """With fewer, the product leaves lanes of its kernel idle, which the costs above do not count."""
+    first_weight: float = 0
+    """In place of `weight`, where the weights are the product's first operand."""
+    steps: tuple[int, ...] = (4, 2)
+    """The sides that a tile of results may have. A layer gets the first that gives it enough tiles."""
 
     def here(self) -> Costs | None:
         """They were fitted with vectors of 256 bits. Those of 512 are taken to halve arithmetic and nothing else."""

@@ -53,10 +53,11 @@ class Averages:
         self._calls, self._counted = calls, counted
         self._unseen = [call for call in calls if call.kind in UNSEEN]
         known = self._unseen or calls
-        self._mean = np.sum([call[:2] for call in known], 0) / (sum(call.values for call in known) or 1)
+        totals = np.sum([call[:2] for call in known], 0)
+        self._mean = totals / (sum(call.values for call in known) or 1)
         scales = [call.scale / call.values for call in self._unseen if call.values and are_scores]
         self._least_scale = statistics.median(scales or [0.0])
-        self.overall = self._error(*np.sum([call[:2] for call in known], 0)) if self._unseen else None
+        self.overall = self._error(*totals) if self._unseen else None
 
     def _error(self, difference: float, scale: float = 1) -> float:
         share = max(difference, 0) / (scale or 1)

@@ -26,8 +26,9 @@ class OnnxRuntimeOptions(Section):
 
 
 COSTS = Costs(
-    0.00981, 0.0846, 0.00724, 0.289, 0.517, 0.612, 38_500, 0.654, 0.141, by_channels_last=True, few_tiles=20, border=2e5
-)
+    0.00981, 0.0846, 0.00724, 0.289, 0.517, 0.612, 38_500, 0.654,
+    first_weight=0.141, by_channels_last=True, few_tiles=20, border=2e5,
+)  # fmt: skip
 
 
 def _passes(setup: Setup) -> Passes:

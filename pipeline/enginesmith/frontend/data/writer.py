@@ -137,7 +137,8 @@ class Writer:
                 except Exception as error:
                     raise EnginesmithError(f"the model fails on {group[0].origin}: {usercode.blamed(error)}") from error
                 if self.shakes and (noise := shaking.noise_of(self.subject, self.signature, sample)):
-                    sample.noise, unsteady = noise, [*unsteady, group[0].origin]
+                    sample.noise = noise
+                    unsteady.append(group[0].origin)
             if group[0].label is not None:
                 sample.labels, self.result.labelled = self.marks.of(group, sample.outputs, self.by_row), True
             saved.add(sample)

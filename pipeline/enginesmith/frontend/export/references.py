@@ -205,11 +205,8 @@ class References:
     def _generate(self, point: Point, kind: Kind) -> Arrays:
         return generate(self.signature, point, self._rng, kind)
 
-    def _moved(self, sample: Sample, shaken: Arrays) -> dict[str, float]:
-        return movement(self.signature, sample, shaken)
-
     def _worst(self, sample: Sample, shaken: Arrays) -> float:
-        moved = self._moved(sample, shaken)
+        moved = movement(self.signature, sample, shaken)
         return max(far if sample.outputs[name].dtype.kind == "f" else float(far > 0) for name, far in moved.items())
 
     def _draw(self, point: Point, kind: Kind) -> tuple[Sample, Arrays]:
@@ -241,7 +238,8 @@ class References:
             )
         self.samples.add(sample)
         self.noise = {
-            name: min(max(moved, self.noise.get(name, 0)), 1.0) for name, moved in self._moved(sample, shaken).items()
+            name: min(max(moved, self.noise.get(name, 0)), 1.0)
+            for name, moved in movement(self.signature, sample, shaken).items()
         }
         if sample.kind == "random":
             self._note(sample, shaken)

@@ -15,7 +15,7 @@ from enginesmith.frontend.export.references import References
 from enginesmith.frontend.wrap.subject import Wrapped
 from enginesmith.frontend.wrapping.pictures import picture
 from enginesmith.measure import answers
-from enginesmith.measure.comparison import noise_notes
+from enginesmith.measure.comparison import movement, noise_notes
 
 _SCENES, _ENOUGH = 24, 3
 
@@ -46,7 +46,7 @@ class WrappedReferences(References):
     def _worst(self, sample: Sample, shaken: Arrays) -> float:
         if answers.CANDIDATES not in sample.outputs:
             return super()._worst(sample, shaken)
-        return max(self._moved(sample, shaken).values())
+        return max(movement(self.signature, sample, shaken).values())
 
     def _note(self, sample: Sample, shaken: Arrays) -> None:
         if answers.CANDIDATES not in sample.outputs:  # each output of such a step has one scale
