@@ -6,18 +6,15 @@ import sys
 import numpy as np
 import pytest
 from enginesmith import cuda
+from enginesmith.core import nvidia
+from enginesmith.cuda import clocks
 from enginesmith.cuda.buffers import Buffer
 
 
-@pytest.fixture(params=["cuda-bindings", "pycuda"])
-def device(request):
-    try:
-        opened = cuda.open_device(0, request.param)
-    except cuda.CudaError as error:
-        pytest.skip(str(error))
-    with opened.current():
-        yield opened
-    opened.close()
+@pytest.fixture
+def device(device):
+    with device.current():
+        yield device
 
 
 @pytest.mark.gpu
@@ -58,6 +55,15 @@ def test_a_captured_graph_replays(device):
     device.synchronize(stream)
     np.testing.assert_array_equal(result.read(), np.arange(8))
     device.destroy_graph(graph)
+
+
+@pytest.mark.gpu
+def test_the_driver_the_binding_and_nvml_describe_one_card(device):
+    pytest.importorskip("pynvml")
+    status, cards = nvidia.cards()
+    assert not status and cards[device.card.name] == device.card.capability and nvidia.driver() >= (12, 0)
+    readings = clocks.readings(device.card.bus)
+    assert readings["sm_clock_mhz"] > 0 and readings["gpu_memory_used_bytes"] > 0
 
 
 def test_the_cuda_package_imports_nothing_but_numpy():

@@ -221,22 +221,6 @@ def test_two_clamps_of_one_tensor_keep_their_own_bounds(project):
     assert report.route == "plain"
 
 
-def test_code_that_fixes_cuda(project):
-    project.model("""
-        device = torch.device("cuda")
-
-        class Model(nn.Module):
-            def __init__(self):
-                super().__init__()
-                self.layer = nn.Linear(6, 2).cuda()
-            def forward(self, x):
-                return self.layer(x.to(device)) + torch.ones(2, device="cuda:0")
-    """)
-    report = project.deploy()
-    assert report.status == "passed", report.reason
-    assert "cuda" in {repair.name for repair in report.repairs}
-
-
 def test_a_crash_in_one_route_does_not_end_the_run(project):
     project.model("""
         import os

@@ -11,7 +11,7 @@ from typing_extensions import Self
 
 from enginesmith.backends.passes import Passes
 from enginesmith.backends.stack import install_command
-from enginesmith.core import packages
+from enginesmith.core import host, packages
 from enginesmith.core.fields import Section
 from enginesmith.core.records import Built, Capability, Signature
 from enginesmith.core.targets import Setup
@@ -121,7 +121,7 @@ class Backend:
         return Setup(backend=self.name, device=self.devices[0], options=self.options.model_construct(**options))
 
     def missing(self) -> Capability:
-        driver = "an NVIDIA GPU and " if self.needs_gpu else ""
+        driver = "an NVIDIA GPU and " if self.needs_gpu and not host.has_driver() else ""
         return Capability(reason=f"needs {driver}the {self.wheels[0]} package: {install_command(self.wheels[0])}")
 
 

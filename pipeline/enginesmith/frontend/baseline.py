@@ -21,6 +21,9 @@ class Eager:
         self.subject, self.device = subject.to(device), torch.device(device)
         if self.device.type == "cuda":
             subject.on_cpu.line = None
+            for module in subject.model.modules():  # `to` leaves tensors that are plain attributes behind
+                held = vars(module)
+                held.update({name: one.to(device) for name, one in held.items() if torch.is_tensor(one)})
 
     def _tensors(self, inputs: Arrays) -> list[Any]:
         return [torch.from_numpy(inputs[spec.name]).to(self.device) for spec in self.subject.signature.inputs]
@@ -51,8 +54,16 @@ class Eager:
         return {"compute": (time.perf_counter() - start) * 1e3}
 
 
+def built_for(config: Blueprint, device: str) -> Subject:
+    """The model is built on the CPU. It sees the card meanwhile, and its plain `cuda` means that one."""
+    if device != "cpu":
+        torch.cuda.init()
+        torch.cuda.set_device(torch.device(device).index or 0)
+    return Subject(config)
+
+
 def benchmark(config: Blueprint, bundle: Bundle, device: str, options: Benchmark) -> list[Timing]:
-    eager, signature = Eager(Subject(config), device), bundle.signature
+    eager, signature = Eager(built_for(config, device), device), bundle.signature
     if signature.generation:
         return tokens.timings(eager.generate, signature, options)
     work = timing.workload(signature, bundle.samples(), options.batches)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -234,7 +235,8 @@ class TimeEager(OfModel[list[Timing]]):
     options: Benchmark
 
     def needs(self) -> Needs:
-        return self._needs(None, alone=True)
+        needs = self._needs(None, alone=True)
+        return needs if self.device == "cpu" else dataclasses.replace(needs, workers=servers.TORCH_ON_GPU)
 
     def base(self) -> None:
         """It builds a model of its own, since OpenMP's threads do not survive a fork."""

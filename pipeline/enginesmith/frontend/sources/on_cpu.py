@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -13,6 +14,15 @@ import torch._dynamo  # it lists torch's functions when first imported, which mu
 from torch.overrides import TorchFunctionMode
 
 from enginesmith.core import usercode
+
+
+def hide_gpus() -> None:
+    """Make this process, and those forked from it, behave as on a host with no GPU.
+
+    PyTorch counts the cards once, so neither a worker's variables nor a model that sets them brings one back.
+    """
+    os.environ.update(CUDA_VISIBLE_DEVICES="", PYTORCH_NVML_BASED_CUDA_CHECK="0")
+    torch.cuda.is_available()
 
 
 def _moved(value: Any) -> Any:
