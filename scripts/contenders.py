@@ -40,7 +40,7 @@ MODELS: dict[str, dict[str, Any]] = {
     "vgg16": {"source": "torchvision:vgg16", "pretrained": False},
     "densenet121": {"source": "torchvision:densenet121", "pretrained": False},
     "repvgg": {"source": "timm:repvgg_a0", "pretrained": False},
-    "mobilenetv3": {"source": "torchvision:mobilenet_v3_large", "pretrained": False},
+    "mobilenetv3": {"source": "timm:mobilenetv3_large_100.ra_in1k"},
     "unet": {"source": f"{_OWN}:unet"},
     "yolo11n": {"source": f"{_OWN}:yolo11n"},
 }

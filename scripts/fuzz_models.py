@@ -31,6 +31,8 @@ ALGEBRA: list[Callable[[Draft], str]] = []  # for the passes on layers' weights;
 ALGEBRA_FROM = 2000
 SUMMARIES: list[Callable[[Draft], str]] = []  # likewise, for the passes on what sums up an image or a text
 SUMMARIES_FROM = 3000
+SHARES: list[Callable[[Draft], str]] = []  # and for the pass on a softmax with many rows
+SHARES_FROM = 4000
 _INTEGERS = [
     ("uint8", 0, 255), ("int8", -128, 127), ("int16", -3000, 3000), ("int32", -(2**20), 2**20),
     ("int32", -(2**30), 2**30), ("int64", -50, 50), ("int64", 0, 2**20), ("int64", -(2**40), 2**40),
@@ -69,7 +71,7 @@ class Draft(random.Random):
         torch.manual_seed(seed)
         wanted = self.pick(1, 2, 2, 3)
         while seed >= SUMMARIES_FROM and not self.steps:
-            self._try(self.choice(SUMMARIES))
+            self._try(self.choice(SHARES if seed >= SHARES_FROM else SUMMARIES))
         while len(self.steps) < wanted:
             self._try(self.choice(ALGEBRA if seed >= ALGEBRA_FROM and (not self.steps or self.flag()) else STEPS))
         if "integers" not in self.steps:
@@ -622,6 +624,14 @@ def means(d: Draft) -> str:
         f"x = x.mean({d.pick((-1, -2), (2, 3), (1, 2))})",
         f"x = F.avg_pool2d(x, {d.ints(2, 1, 3)}, {d.ints(2, 1, 2)}, 0, True, {d.flag()})",
     )
+
+
+@step(1, SHARES)
+def short_rows(d: Draft) -> str:
+    d.image(width := d.pick(1, 2), fixed=True)
+    d.do(f"x = F.interpolate(x, {d.pick((64, 65), (70, 60), (20, 20))}, mode='bilinear').movedim(1, -1)")
+    d.do(f"x = {d.linear(width, 2)}(x) * 4{d.pick('', '; x = x.flatten(1, 2)')}")
+    return f"x = x.softmax({d.pick(-1, -1, len(d.shape) - 1, -2)})"
 
 
 if __name__ == "__main__":

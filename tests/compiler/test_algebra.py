@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import re
 
 import fuzz
@@ -15,7 +16,7 @@ from enginesmith.backends.passes import Costs
 from enginesmith.compiler import speed
 from enginesmith.compiler.graphs import files, nodes, tidying
 from enginesmith.compiler.precision import layers, pointwise, qdq, quantising
-from enginesmith.compiler.speed import linear, pools, winograd
+from enginesmith.compiler.speed import activations, linear, pools, winograd
 from enginesmith.config.targets import Target
 from enginesmith.core import host
 from enginesmith.core.records import Verdict
@@ -47,6 +48,7 @@ CLASS_TOKEN = f"""heads = Constant<value=int64[4] {{0,0,2,8}}>() zero = Constant
     {HEADS.format("k", [0, 2, 3, 1])} {HEADS.format("w", [0, 2, 1, 3])}
     s = MatMul(q, k) p = Softmax(s) y = MatMul(p, w)"""
 CEILED = "y = AveragePool<kernel_shape=[3,3], strides=[2,%d], ceil_mode=1>(x)"
+UNEVEN = "wide = Constant<value=float[4,1,1] {40,1,1,1}>()"
 # By pass: the input's shape, the graph, and the operators that are left.
 ACTS = [
     ("parallel branches", IMAGE, BRANCHES, "Conv"),
@@ -73,6 +75,7 @@ ACTS = [
     ("plain pools", IMAGE, "p = Conv(x, w_6_4_1_1) r = Relu(p) axes = Constant<value=int64[2] {-1,2}>() "
      "y = ReduceMean<keepdims=0>(r, axes)", "Conv Relu GlobalAveragePool Flatten"),
     ("outer softmax", "4,16,16", "y = Softmax<axis=1>(x)", "ReduceMax Sub Exp ReduceSum Div"),
+    ("short softmax", "64,64,3", "y = Softmax(x)", "Reshape Transpose Softmax Reshape Transpose Reshape"),
 ]  # fmt: skip
 LEAVES = {
     "a branch that is read elsewhere": (IMAGE, "p = Conv(x, w_4_4_1_1) q = Conv(x, u_4_4_1_1) r = Relu(q) "
@@ -85,6 +88,7 @@ LEAVES = {
     "a pool that counts padding": (IMAGE, POOL % f", {SAME}, count_include_pad=1"),
     "a smooth upsampling": (WIDE, f"{LINEAR} y = Conv<{SAME}>(u, w_3_48_3_3)"),
     "a pool whose last window sticks out": (IMAGE, CEILED % 4),
+    "attention over a few keys": ("512,8,2", "k = Transpose<perm=[0,1,3,2]>(x) s = MatMul(x, k) y = Softmax(s)"),
     "many queries": ("9,6", CLASS_TOKEN.replace("int64[1] {0}", "int64[2] {0,1}")),
     "queries with another source, as in a decoder": ("9,6", CLASS_TOKEN.replace(
         "first = Gather<axis=1>(x, zero)", "c = Cos(x) other = Mul(x, c) first = Gather<axis=1>(other, zero)")),
@@ -127,7 +131,7 @@ def test_a_pass_leaves_less_to_do(name, shape, body, left):
 
 @pytest.mark.parametrize("case", LEAVES)
 def test_no_pass_takes(case):
-    assert not passed(*LEAVES[case], ["uneven norms", "layer norms", "few queries", "plain pools"])[1]
+    assert not passed(*LEAVES[case], ["uneven norms", "layer norms", "few queries", "plain pools", "short softmax"])[1]
 
 
 def test_keep_fp32_finds_merged_branches_by_any_of_their_modules():
@@ -165,6 +169,27 @@ def test_avx512_halves_arithmetic_except_on_zen_4(monkeypatch, vendor, family, s
     monkeypatch.setattr(host, "cpu", lambda: {"features": ["avx2", "avx512f"]})
     monkeypatch.setattr(host, "_cpu_fields", lambda: {"vendor_id": vendor, "cpu family": str(family)})
     assert openvino.COSTS.here().direct == share * openvino.COSTS.direct
+
+
+@pytest.mark.parametrize(("second", "layers"), [("0-1", 3), ("2-3", 0)])
+def test_cores_that_share_no_cache_keep_thin_layers_direct(monkeypatch, tmp_path, second, layers):
+    for core, sharing in enumerate(("0-1", second)):
+        (folder := tmp_path / f"cpu{core}/cache/index3").mkdir(parents=True)
+        (folder / "shared_cpu_list").write_text(sharing)
+    monkeypatch.setattr(host.os, "sched_getaffinity", lambda _: {0, 1})
+    monkeypatch.setattr(host, "shares_cache", functools.partial(host.shares_cache, tmp_path))
+    monkeypatch.setattr(host, "cpu", lambda: {"features": ["avx2"]})
+    thin, wide = (64, 64, 56, 3), (256, 256, 56, 2)
+    assert [winograd.apply(stack(*shape), openvino.COSTS.here()) for shape in (thin, wide)] == [layers, 2]
+
+
+@pytest.mark.parametrize("step", [2, 4])
+def test_winograds_bias_and_activation_stand_where_openvino_fuses_them(step):
+    winograd.apply(model := stack(8, 8, 8, 1), dataclasses.replace(everywhere(openvino.COSTS), steps=(step,)))
+    tidying.sweep(model)
+    assert "MatMul Add Reshape MatMul Relu" in " ".join(node.op_type for node in model.graph)
+    x = {"x": np.random.default_rng(0).standard_normal((2, 16, 8, 8), np.float32)}
+    np.testing.assert_allclose(run(model, x)[0], run(stack(8, 8, 8, 1), x)[0], atol=1e-4)
 
 
 def test_only_fp32_on_a_known_cpu_gets_winograd(monkeypatch):
@@ -210,7 +235,7 @@ def test_the_report_says_what_winograd_adds_and_explain_follows_it(deployed, pro
     assert explained.returncode == 0 and "net.py:0" in explained.stdout
 
 
-WEIGHTLESS = ("outer softmax", "lone norms", "plain pools")
+WEIGHTLESS = ("outer softmax", "short softmax", "lone norms", "plain pools")
 FAULTS = {name: (shape, body) for name, shape, body, _ in ACTS[::-1] if name not in WEIGHTLESS}
 
 
@@ -236,6 +261,12 @@ def test_a_fault_in_a_pass_is_caught_and_that_pass_left_out(deployed, monkeypatc
 def test_a_pool_that_loses_its_last_window_is_caught(deployed, monkeypatch):
     monkeypatch.setattr(pools, "_ends_evenly", lambda pool: True)
     (target,), log = deployed(IMAGE, CEILED % 4, {"backend": "onnxruntime"})
+    assert "the speed passes were undone: " in log and not target.passes and target.parity.error < 1e-5
+
+
+def test_a_softmax_that_is_turned_wrongly_is_caught(deployed, monkeypatch):
+    monkeypatch.setattr(activations, "FAST_ORDER", [0, 1, 2, 3])
+    (target,), log = deployed("64,64,3", "y = Softmax(x)", {"backend": "openvino"})
     assert "the speed passes were undone: " in log and not target.passes and target.parity.error < 1e-5
 
 
@@ -274,6 +305,24 @@ def test_the_inputs_of_a_concat_share_its_grid_only_if_that_is_right(deployed, p
     (shared,) = (one for one in target.reduction.tried if "shared grids" in one["recipe"])
     assert (shared["error"] > 0.15) == fault and target.parity.error < 0.05
     assert not fault or "shared" not in target.reduction.recipe
+
+
+@pytest.mark.parametrize("fault", [False, True], ids=["sound", "wrong"])
+def test_uneven_channels_stay_in_int8_only_if_their_steps_are_right(deployed, project, monkeypatch, fault):
+    np.savez(project.folder / "data.npz", x=np.random.default_rng(0).uniform(-1, 1, (60, 4, 7, 9)).astype("float32"))
+    monkeypatch.setattr(quantising, "_ROOM_TO_SPARE", 0)
+    if fault:  # the weights do not make up for the steps
+        sound = qdq.Quantiser._weights
+        monkeypatch.setattr(qdq.Quantiser, "_weights", lambda q, g, n, x: (q._factors.pop(x, 0), sound(q, g, n, x)))
+    body = f"""{UNEVEN} p = Conv(x, u_4_4_1_1) q = Mul(p, wide) h = HardSwish(q)
+        d = Conv<group=4, {SAME}>(h, w_4_1_3_3, a_4) e = Div(d, wide) y = Conv(e, t_4_4_1_1)"""
+    (target,), _ = deployed(
+        IMAGE, body, {"backend": "openvino", "precision": "int8"}, data={"calibration": {"npz": "data.npz"}}
+    )
+    errors = {one["recipe"]: one["error"] for one in target.reduction.tried if not one["layers_in_float"]}
+    ratio = errors["min-max, SmoothQuant, compensated rounding"] / errors["min-max, compensated rounding"]
+    assert (ratio > 1 and "SmoothQuant" not in target.reduction.recipe) if fault else ratio < 0.4
+    assert target.parity.error < 0.15
 
 
 @pytest.mark.parametrize("fault", [False, True], ids=["sound", "wrong"])

@@ -1,14 +1,20 @@
 """The arithmetic behind our INT8 recipes."""
 
+import dataclasses
+import itertools
+
 import numpy as np
 import onnx_ir as ir
 import pytest
 from enginesmith import backends
 from enginesmith.backends import openvino
 from enginesmith.compiler.graphs import files, nodes, tidying
-from enginesmith.compiler.precision import calibration, equalising, qdq, quantising, search, weights
+from enginesmith.compiler.graphs.builder import Builder
+from enginesmith.compiler.precision import calibration, equalising, layers, qdq, quantising, search, weights
 from enginesmith.core import host
+from enginesmith.core.samples import Sample
 
+from tests.compiler.test_algebra import SAME, parsed
 from tests.compiler.test_rewrites import run
 
 STATIONARY = openvino.grids("gpu")
@@ -147,6 +153,65 @@ def test_tensors_on_a_shared_grid_are_rounded_once():
     scales, _ = quantise(model, seen, {"one", "two", "three"}, sharing=True)
     assert scales.keys() == {"x", "p", "q"} and scales["p"] == scales["q"] == pytest.approx(16 / 255, rel=0.02)
     np.testing.assert_allclose(run(model, x)[0], want, atol=0.4)
+
+
+def test_small_filters_get_the_scale_that_suits_their_taps():
+    filters = np.random.default_rng(0).normal(size=(200, 9))
+    least = np.abs(filters).max(1) / 63
+    fitted = weights.fitted_scales(filters, least * weights.STRETCHES)
+    plain, ours = (np.abs((np.round(filters.T / one) * one - filters.T).sum(0)).mean() for one in (least, fitted))
+    assert (fitted >= least).all() and ours < plain / 3
+
+
+def test_a_pair_before_a_rearrangement_changes_no_value():
+    body = """p = Conv(x, w_8_4_1_1) d = DepthToSpace<blocksize=2>(p) one = Constant<value=int64[1] {1}>()
+        three = Constant<value=int64[1] {3}>() s = Slice(d, one, three, three) y = Conv(s, u_2_2_1_1)"""
+    rng, model = np.random.default_rng(0), parsed("4,3,3", body)
+    seen, late = {"s": statistics(rng.uniform(-1, 1, (4, 50, 2)))}, model.clone()
+    scales, _ = quantise(model, seen, {"node5"})
+    assert scales["p"] == scales["s"]
+    assert quantise(late, seen, {"node5"}, dataclasses.replace(STATIONARY, stationary=False))[0].keys() == {"s"}
+    x = {"x": rng.normal(size=(2, 4, 3, 3)).astype(np.float32)}
+    np.testing.assert_allclose(run(model, x)[0], run(late, x)[0], atol=1e-6)
+
+
+BLOCKS = (
+    "{0}a = Conv({1}, {0}w_8_8_1_1, {0}b_8) {0}h = HardSwish({0}a) {0} = Conv<group=8, SAME>({0}h, {0}d_8_1_3_3)",
+    "{0}a = Conv<group=8, SAME>({1}, {0}d_8_1_3_3, {0}b_8) {0}h = Conv({0}a, {0}w_8_8_1_1) {0} = Add({0}h, {1})",
+    "{0}a, {0}b = Split<axis=1, num_outputs=2>({1}) {0}h = Conv<SAME>({0}b, {0}w_4_4_3_3, {0}b_4) "
+    "{0}c = Concat<axis=1>({0}a, {0}b, {0}h) {0} = Conv({0}c, {0}u_8_12_1_1, {0}c_8)",
+    "{0}a = MaxPool<kernel_shape=[3,3], SAME>({1}) {0} = Conv<group=8, SAME>({0}a, {0}d_8_1_3_3, {0}b_8)",
+    "{0}a = Conv<group=2, SAME>({1}, {0}w_8_4_3_3, {0}b_8) {0} = Relu({0}a)",
+    "{0}a = GlobalAveragePool({1}) {0}h = Conv({0}a, {0}w_8_8_1_1) {0}s = Sigmoid({0}h) {0} = Mul({1}, {0}s)",
+)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_generated_networks_keep_their_results_on_openvino_with_every_kind_of_grid(seed):
+    rng, setup = np.random.default_rng(seed), backends.OPENVINO.setup()
+    chain = zip(rng.choice(BLOCKS, 3), "pqy", "xpq")
+    model = parsed("8,6,6", " ".join(block.format(*names) for block, *names in chain).replace("SAME", SAME))
+    x = {"x": (rng.normal(size=(24, 8, 6, 6)) * rng.uniform(0.5, 2, (8, 1, 1))).astype(np.float32)}
+    chosen = calibration.weighted_layers(model)
+    names = {value.name for value in (*qdq.tensors_to_calibrate(model), *(node.inputs[0] for node in chosen))}
+    tensors = next(layers.watch(model, names, [Sample(x)]))
+    seen, (want,) = {name: statistics(np.split(one, 4), 1) for name, one in tensors.items()}, run(model.clone(), x)
+    for sharing, by_channel in itertools.product((False, True), repeat=2):
+        settings = {"smoothing": True, "correction": True, "sharing": sharing, "by_channel": by_channel}
+        quantise(made := model.clone(), seen, {node.name for node in chosen}, openvino.grids("cpu"), **settings)
+        with files.temporary(made) as path:
+            got = backends.driver(setup).open_artifact(path, setup)(x)["y"]
+        assert np.linalg.norm(got - want) < 0.06 * np.linalg.norm(want), settings
+
+
+def test_new_nodes_take_no_name_that_a_weight_of_an_earlier_stage_has():
+    model = parsed("4,3,3", "y = Conv(x, w_4_4_1_1)")
+    for _ in range(2):
+        g = Builder(model := model.clone(), node := model.graph[0])
+        node.replace_input_with(1, g.constant(np.ones((4, 4, 1, 1), np.float32)))
+        assert node.inputs[1].name not in model.graph.initializers
+        model.graph.insert_before(node, g.nodes)
+        tidying.sweep(model)
 
 
 def test_of_two_layers_that_do_equal_harm_the_smaller_returns_to_float_first():

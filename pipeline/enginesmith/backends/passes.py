@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import Any
 
 from enginesmith.core import host
+
+_BETWEEN_CACHES = 2.5  # what moving data costs where it passes from one last-level cache to another
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,13 +40,21 @@ class Costs:
     """In place of `weight`, where the weights are the product's first operand."""
     steps: tuple[int, ...] = (4, 2)
     """The sides that a tile of results may have. A layer gets the first that gives it enough tiles."""
+    fuses_products: bool = False
+    """A bias for each channel costs nothing after the main product."""
 
     def here(self) -> Costs | None:
-        """They were fitted with vectors of 256 bits. Those of 512 are taken to halve arithmetic and nothing else."""
-        features = host.cpu()["features"]
+        """They were fitted with vectors of 256 bits, on cores that share a cache.
+
+        Vectors of 512 bits are taken to halve arithmetic and nothing else.
+        """
+        features, factors = host.cpu()["features"], dict[str, float]()
         if "avx512f" in features and not host.splits_avx512():
-            return dataclasses.replace(self, direct=self.direct / 2, product=self.product / 2)
-        return self if "avx2" in features else None
+            factors |= dict.fromkeys(("direct", "product"), 0.5)
+        if not host.shares_cache():
+            factors |= dict.fromkeys(("spread", "collect", "crossing"), _BETWEEN_CACHES)
+        changed: dict[str, Any] = {name: factor * getattr(self, name) for name, factor in factors.items()}
+        return dataclasses.replace(self, **changed) if "avx2" in features else None
 
 
 @dataclasses.dataclass(frozen=True)

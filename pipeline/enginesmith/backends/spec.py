@@ -38,6 +38,8 @@ class Grids:
     """Attention's product of queries and keys is faster in INT8."""
     floating: bool = False
     """The levels are those of FP8 (E4M3), and not whole numbers."""
+    by_channel: bool = False
+    """It can round an image with a step for each channel, inside the layer that makes the image."""
 
 
 @dataclass(frozen=True)

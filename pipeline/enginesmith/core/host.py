@@ -54,6 +54,13 @@ def splits_avx512() -> bool:
     return (fields.get("vendor_id"), fields.get("cpu family")) == ("AuthenticAMD", "25")
 
 
+def shares_cache(system: Path = Path("/sys/devices/system/cpu")) -> bool:
+    """Whether this process's cores have one level 3 cache. A virtual machine may say so where they do not."""
+    mine = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
+    lists = (system / f"cpu{core}/cache/index3/shared_cpu_list" for core in mine)
+    return len({path.read_text() for path in lists if path.exists()}) <= 1
+
+
 @functools.cache
 def cpu() -> dict[str, Any]:
     fields = _cpu_fields()

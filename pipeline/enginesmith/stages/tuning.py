@@ -23,8 +23,13 @@ OPTIONAL_PASSES: tuple[str, ...] = (
     "joint projections",
     "winograd",
     "small kernels",
+    "parted convolutions",
+    "outer softmax",
+    "short softmax",
+    "lone norms",
+    "few queries",
+    "layer norms",
 )
-OPTIONAL_PASSES += ("parted convolutions", "outer softmax", "lone norms", "few queries", "layer norms")
 
 
 @dataclass(frozen=True)

@@ -28,10 +28,11 @@ class OpenVinoOptions(Section):
 def grids(device: str) -> Grids:
     """On a CPU, linear layers pay as convolutions only without VNNI, and attention's scores in INT8 only with it."""
     on_cpu, vnni = device == "cpu", host.has_int8_instructions()
-    return Grids(False, top=63, stationary=True, as_images=on_cpu and not vnni, integer_scores=on_cpu and vnni)
+    linear = {"as_images": on_cpu and not vnni, "integer_scores": on_cpu and vnni}
+    return Grids(False, top=63, stationary=True, by_channel=on_cpu, **linear)
 
 
-COSTS = Costs(0.00861, 0.00144, 0.00824, 0.108, 0.575, 0.204, 66_800, 0.598)
+COSTS = Costs(0.00861, 0.00144, 0.00824, 0.108, 0.575, 0.204, 66_800, 0.598, fuses_products=True)
 
 
 def _relaxed(setup: Setup) -> bool:
@@ -40,11 +41,12 @@ def _relaxed(setup: Setup) -> bool:
 
 def _passes(setup: Setup) -> Passes:
     doubtful = ("parted convolutions", "layer norms", "sibling layers")  # the first two pay in FP32 on a CPU
+    asked = (*doubtful, "short softmax") if setup.device_kind == "cpu" else doubtful
     if setup.precision != "fp32" or _relaxed(setup):
-        return Passes(doubtful, doubtful)
+        return Passes(asked, doubtful)
     if setup.device_kind != "cpu":
-        return Passes((*doubtful, "uneven norms"), doubtful)
-    return Passes((*doubtful, "uneven norms", "sparse boxes", "few queries"), doubtful[2:], COSTS.here())
+        return Passes((*asked, "uneven norms"), doubtful)
+    return Passes((*asked, "uneven norms", "sparse boxes", "few queries"), doubtful[2:], COSTS.here())
 
 
 def _challengers(setup: Setup, throughput: bool) -> list[dict[str, Any]]:

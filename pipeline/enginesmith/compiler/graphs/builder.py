@@ -171,7 +171,8 @@ class Builder:
 
     def _add(self, node: ir.Node) -> ir.Node:
         if "made" not in self.model.meta:  # go on from the numbers that earlier stages used
-            numbers = (re.search(r"~\w+?_(\d+)", old.name or "") for old in nodes.walk(self.model))
+            names = (*(old.name or "" for old in nodes.walk(self.model)), *self.model.graph.initializers)
+            numbers = (re.search(r"~\w+?_(\d+)", name) for name in names)
             self.model.meta["made"] = max((int(number[1]) for number in numbers if number), default=0)
         counter = self.model.meta["made"] = self.model.meta["made"] + 1
         origin = (self.at.name or self.at.op_type).partition("~")[0] if self.at is not None else "node"

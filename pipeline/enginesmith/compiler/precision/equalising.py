@@ -36,13 +36,13 @@ def apply(model: ir.Model, statistics: dict[str, Statistics], form: Grids) -> di
         known = [statistics.get(node.inputs[0].name) for node in group.readers] if group else []
         if not group or not known or any(one is None or one.low.shape != (start.shape[1],) for one in known):
             continue
-        joined = np.hstack([_by_input_channel(node) for node in group.readers])
+        joined = np.hstack([by_input_channel(node) for node in group.readers])
         factor = weights.smoothing_factors(joined, list(filter(None, known)), form.top, form.symmetric)
         for node in group.writers:
             _scale(model, node, 1, 0, 1 / factor)
             _scale(model, node, 2, 0, 1 / factor)
         for node in group.readers:
-            _scale(model, node, 1, _input_axis(node), factor)
+            _scale(model, node, 1, input_axis(node), factor)
         for value in group.values:
             before, value.name = statistics.get(value.name), f"{value.name}~scaled"
             if before:
@@ -51,13 +51,13 @@ def apply(model: ir.Model, statistics: dict[str, Statistics], form: Grids) -> di
     return statistics
 
 
-def _input_axis(node: ir.Node) -> int:
+def input_axis(node: ir.Node) -> int:
     """Of the weights. A depthwise convolution has one filter for each input channel."""
     return 0 if nodes.attribute(node, "group", 1) > 1 else 1 - output_axis(node)
 
 
-def _by_input_channel(node: ir.Node) -> np.ndarray:
-    moved = np.moveaxis(np.asarray(nodes.constant(node.inputs[1])), _input_axis(node), 0)
+def by_input_channel(node: ir.Node) -> np.ndarray:
+    moved = np.moveaxis(np.asarray(nodes.constant(node.inputs[1])), input_axis(node), 0)
     return moved.reshape(len(moved), -1)
 
 
@@ -94,8 +94,7 @@ def _group(start: ir.Value, layers: set[ir.Node], seen: set[ir.Value]) -> Group 
             if reader in layers and reader.op_type in ("Conv", "Gemm") and index == 0:
                 sizes = nodes.sizes(reader.inputs[1]) or []
                 sound &= (
-                    nodes.attribute(reader, "group", 1) in (1, sizes[0])
-                    and sizes[_input_axis(reader)] == start.shape[1]
+                    nodes.attribute(reader, "group", 1) in (1, sizes[0]) and sizes[input_axis(reader)] == start.shape[1]
                 )
                 group.readers.append(reader)
             elif reader.graph is start.graph and _passes(reader):

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from enginesmith.backends import Grids
 from enginesmith.compiler.graphs import nodes, tidying
 from enginesmith.compiler.graphs.builder import Builder
-from enginesmith.compiler.precision import learnt, pointwise, sharing, weights
+from enginesmith.compiler.precision import channels, equalising, learnt, pointwise, sharing, weights
 from enginesmith.compiler.precision.calibration import Statistics, score_products, weighted_layers
 from enginesmith.compiler.support.quantisation import output_axis
 from enginesmith.core.records import Grid
@@ -36,6 +36,8 @@ class Recipe:
     """The model's own grids. With them, calibration only serves a tensor that has none."""
     block: int = 0
     """The most input channels that share a scale, where only weights are quantised."""
+    by_channel: bool = False
+    """With `smoothing`, every convolution's input has a step for each channel, and not only a depthwise one's."""
 
 
 _FP8 = ir.DataType.FLOAT8E4M3FN.numpy()
@@ -93,6 +95,7 @@ class Quantiser:
         self._pairs: dict[ir.Value, tuple[Any, ...]] = {}
         self._origins: dict[ir.Value, str] = {}
         self._owners: dict[ir.Value, ir.Value] = {}
+        self._by_channel: set[ir.Value] = set()
 
     def apply(self, chosen: Collection[str]) -> None:
         products = [n for n in weighted_layers(self.model) if n.name in chosen and n.inputs[0].name in self.statistics]
@@ -112,17 +115,19 @@ class Quantiser:
             self._scores(chosen)
         if self.recipe.smoothing:
             self._smooth(products)
+        if self.recipe.smoothing and self.form.by_channel:
+            self._step_by_channel(convolutions)
         for node in [node for node in self.model.graph if node in edges]:
             g, source = Builder(self.model, node), node.inputs[0]
             for index in edges[node]:
                 if self._measured_as(node.inputs[index]) in self.statistics:
-                    node.replace_input_with(index, self._activation(g, node.inputs[index]))
+                    node.replace_input_with(index, self._activation(g, node.inputs[index], node in products))
             if node in products:
                 self._weights(g, node, source)
             self.followers |= {new.name: node.name for new in g.nodes}
             self.model.graph.insert_before(node, g.nodes)
         if self.form.stationary:
-            self._before_pools()
+            self._before_pickers()
         if self.recipe.sharing:
             sharing.drop_repeats(self.model)
         pointwise.apply(self.model, rows)
@@ -143,12 +148,11 @@ class Quantiser:
                     node.replace_input_with(index, g.DequantizeLinear(g.QuantizeLinear(value, *grid), *grid))
                 self.model.graph.insert_before(node, g.nodes)
 
-    def _before_pools(self) -> None:
-        """Rounding keeps order, so the pair that follows a MaxPool changes nothing by standing before it too."""
+    def _before_pickers(self) -> None:
+        """A pair that follows nodes which only pick elements changes nothing by standing before them too."""
         for value, (_, *parameters) in self._pairs.items():
-            pool = nodes.made_by(value, "MaxPool")
-            if pool is not None and len(pool.outputs) == 1 and nodes.only_consumer(value, "QuantizeLinear"):
-                self._round_input(pool, *map(nodes.constant, parameters))
+            if nodes.only_consumer(value, "QuantizeLinear") and (first := sharing.first_picker(value)):
+                self._round_input(first, *map(nodes.constant, parameters))
 
     def _round_input(self, node: ir.Node, *parameters: Any) -> None:
         g = Builder(self.model, node)
@@ -185,6 +189,16 @@ class Quantiser:
                     node.replace_input_with(0, smoothed)
             self._factors[smoothed], self._origins[smoothed] = factor, value.name
 
+    def _step_by_channel(self, convolutions: list[ir.Node]) -> None:
+        shared = {*self._owners, *self._owners.values()}
+        for value, group in channels.readers(convolutions, self.recipe.by_channel).items():
+            seen = self.statistics[value.name]  # by another axis, if a matrix product reads it too
+            if value not in shared and len(seen.low) == group[0].inputs[1].shape[equalising.input_axis(group[0])]:
+                if (key := ("by channel", *(node.name for node in group))) not in self._memory:
+                    self._memory[key] = channels.factors(group, seen, self.form)
+                self._factors[value] = self._memory[key]
+                self._by_channel.add(value)
+
     def _scale(self, scale: Any) -> np.ndarray:
         """TensorRT's scales may become FP16, so they are chosen from what that can hold."""
         scale = np.maximum(np.asarray(scale, np.float32), 2.0**-22)
@@ -193,7 +207,7 @@ class Quantiser:
             np.float32,
         )
 
-    def _activation(self, g: Builder, value: ir.Value) -> Any:
+    def _activation(self, g: Builder, value: ir.Value, is_weighted: bool) -> Any:
         if value not in self._pairs:
             seen = self.statistics[self._measured_as(value)]
             factor = self._factors.get(value, np.float32(1))
@@ -211,7 +225,10 @@ class Quantiser:
                 scale, zero = learnt.parameters(grid, self.symmetric, max(-low, high))
                 self._before_clip(value, scale, zero)
             parameters = g.constant(scale), g.constant(zero)
-            self._pairs[value] = (g.QuantizeLinear(value, *parameters), *parameters)
+            steps = (scale * factor, np.full(factor.shape, zero)) if value in self._by_channel else parameters
+            self._pairs[value] = (g.QuantizeLinear(value, *steps), *parameters)
+        if value in self._by_channel and not is_weighted:  # it has no weights that could make up for the factors
+            return g.DequantizeLinear(rounded := self._pairs[value][0], *rounded.producer().inputs[1:])
         return g.DequantizeLinear(*self._pairs[value])  # one for each reader, so that each can be fused
 
     def _before_clip(self, value: ir.Value, scale: np.ndarray, zero: np.ndarray) -> None:
@@ -237,11 +254,14 @@ class Quantiser:
     def _weights(self, g: Builder, node: ir.Node, source: ir.Value) -> None:
         exact, axis, top = np.asarray(nodes.constant(node.inputs[1])), output_axis(node), self.form.top
         factor, seen = self._factors.get(source), self.statistics[self._origins.get(source, source.name)]
-        exact = exact if factor is None else exact * np.expand_dims(factor, axis)
+        if factor is not None:
+            exact = exact * factor.reshape([-1] + [1] * (exact.ndim - equalising.input_axis(node) - 1))
         others = tuple(other for other in range(exact.ndim) if other != axis)
         bias, input_scale = nodes.constant(nodes.operand(node, 2)), np.asarray(nodes.constant(self._pairs[source][1]))
         integer_bias = self.form.integer_results and bias is not None and bias.shape == (exact.shape[axis],)
         scale = np.abs(exact).max(others) / top
+        if self.recipe.correction and channels.is_depthwise(node):
+            scale = weights.fitted_scales(exact.reshape(len(exact), -1), self._scale(scale * weights.STRETCHES))
         scale = self._scale(np.maximum(scale, np.abs(bias) / input_scale / 2**30) if integer_bias else scale)  # type: ignore[arg-type]
         own = learnt.weight_scales(node) if self.recipe.learnt else None
         spread = np.expand_dims(scale := scale if own is None else own, others)

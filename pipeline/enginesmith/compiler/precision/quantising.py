@@ -144,6 +144,13 @@ class Search:
         if tried and possible and not self.clock.spent(0.5):
             self.attempt(replace(recipe, name=f"{recipe.name}, shared grids", sharing=True), ())
 
+    def _try_channels(self) -> None:
+        """They cost a little time, and layers in float cost more."""
+        recipe, has_images = self.best_own_recipe, any(node.op_type == "Conv" for node in self.model.graph)
+        possible = self.nncf and self.own.form.by_channel and has_images and not recipe.learnt
+        if possible and self.best.error > self.aim and not self.clock.spent(0.5):
+            self.attempt(replace(recipe, name=f"{recipe.name}, by channel", smoothing=True, by_channel=True), ())
+
     def _try_scores(self) -> None:
         best = self.best
         possible = isinstance(best.recipe, qdq.Recipe) and set(self.own.scores) - self.pinned
@@ -166,6 +173,7 @@ class Search:
         if self.nncf and late and self.best.error > self.aim and not self.clock.spent(0.5):
             self.attempt(self.nncf.recipe, ())
         self._try_sharing()
+        self._try_channels()
         result, recipe = Reduced(recipe=""), self.best_own_recipe
         if self.best.error > self.aim and not self.clock.spent():
             result.most_sensitive = self.most_sensitive()

@@ -1,4 +1,4 @@
-"""Which tensors can share the grid of the Concat that they go into, so that it moves bytes and not floats."""
+"""Which tensors can share the grid of one that they go into, so that the nodes between move bytes and not floats."""
 
 from __future__ import annotations
 
@@ -18,6 +18,16 @@ def moved(node: ir.Node) -> list[ir.Value]:
         return []
     given = list(node.inputs if node.op_type == "Concat" else node.inputs[:1])
     return [] if any(map(nodes.is_constant, given)) else given
+
+
+def first_picker(value: ir.Value) -> ir.Node | None:
+    """The MaxPool that makes it, or the first of the nodes that only cut and rearrange it from a convolution."""
+    if pool := nodes.made_by(value, "MaxPool"):
+        return pool if len(pool.outputs) == 1 else None
+    while (node := nodes.made_by(value, "Slice", "DepthToSpace")) and len((value := node.inputs[0]).uses()) == 1:
+        if nodes.made_by(value, "Conv"):
+            return node
+    return None
 
 
 def owners(model: ir.Model, products: Iterable[ir.Node]) -> tuple[dict[ir.Value, ir.Value], list[ir.Node]]:

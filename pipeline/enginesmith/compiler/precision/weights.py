@@ -14,6 +14,8 @@ _ALPHAS = (0.5, 0.75, 1.0)
 _FLOORS = (0.1, 0.5, 0.9, 0.99)  # channels under this quantile of the ranges are given that range
 _CLIPPINGS = (1.0, 0.93, 0.86, 0.79, 0.72)  # of a block's range
 _BLOCK = 256  # input channels whose errors are traded against each other
+STRETCHES = np.linspace(1, 1.3, 48)[:, None]  # of a small filter's least scale
+_ALIKE = 0.8  # the correlation of neighbouring pixels
 _DAMPING = 0.03  # of the mean variance; it keeps a draw of rows from being fitted too closely
 
 
@@ -52,6 +54,16 @@ def nearest(values: np.ndarray, top: int, floating: bool = False) -> np.ndarray:
     if floating:
         return np.clip(values, -top, top).astype(ml_dtypes.float8_e4m3fn).astype(np.float32)
     return np.asarray(np.clip(np.round(values), -top, top))
+
+
+def fitted_scales(filters: np.ndarray, options: np.ndarray) -> np.ndarray:
+    """For each of [filter, tap], the best of [option, filter]. So few weights lie close to some grid by chance."""
+
+    def error(scales: np.ndarray) -> np.ndarray:
+        off = np.round(filters / scales[:, None]) * scales[:, None] - filters
+        return np.asarray(_ALIKE * np.square(off.sum(1)) + (1 - _ALIKE) * np.square(off).sum(1))
+
+    return np.asarray(options[np.argmin(list(map(error, options)), 0), np.arange(len(filters))])
 
 
 def _nearest_int4(values: np.ndarray) -> np.ndarray:

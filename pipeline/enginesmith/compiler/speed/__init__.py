@@ -55,6 +55,7 @@ PASSES: dict[str, Callable[..., int]] = {
     "late zeros": attention.zero_rows_late,
     "mish": activations.mish_by_sigmoid,
     "lone norms": norms.keep_from_sums,
+    "short softmax": activations.turn_short_softmax,
     "outer softmax": activations.spell_out_softmax,
     "plain pools": pools.apply,
     "winograd": winograd.apply,
@@ -63,7 +64,7 @@ PASSES: dict[str, Callable[..., int]] = {
 # A target gets these only if its backend asks for them.
 ON_REQUEST = {"scaled queries", "split projections", "joint projections", "late zeros", "mish"}
 ON_REQUEST |= {"layer norms", "uneven norms", "parted convolutions", "sibling layers", "outer softmax", "sparse boxes"}
-ON_REQUEST |= {"lone norms", "few queries", "plain pools"}
+ON_REQUEST |= {"lone norms", "few queries", "plain pools", "short softmax"}
 
 
 def chosen(without: Collection[str] = (), asked: Collection[str] = ()) -> tuple[str, ...]:

@@ -16,7 +16,7 @@ from enginesmith.backends.passes import Costs
 from enginesmith.compiler.graphs.builder import Builder
 from enginesmith.compiler.speed.linear import Layer
 
-_FAST_ORDER = [0, 3, 1, 2]  # the one Transpose for which OpenVINO has a fast kernel
+FAST_ORDER = [0, 3, 1, 2]  # the one Transpose for which OpenVINO has a fast kernel
 # For each side of a tile of results. They are exact in binary, and lose fewer digits than 0, 1, -1, 2 and -2.
 _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 
@@ -28,6 +28,13 @@ def _transforms(step: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         for terms in (3, step + 2, step)
     )
     return kernel, np.linalg.inv(given).T, result.T
+
+
+def _carrying_bias(of_kernel: np.ndarray, of_result: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Rescaled, so that a number that is added to all of a tile's products is added once to each result."""
+    last = 0.25  # the point at infinity's share; with it, no other is zero
+    shares = np.append(np.linalg.lstsq(of_result[:, :-1], 1 - last * of_result[:, -1], rcond=None)[0], last)
+    return of_kernel / shares[:, None], of_result * shares
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -59,7 +66,7 @@ def enter(g: Builder, image: ir.Value, costs: Costs) -> Rows:
         last = g.Reshape(g.Transpose(image, perm=[0, 2, 3, 1]), [-1, height * width, channels])
         padded = g.Pad(g.Transpose(last, perm=[1, 0, 2]), [0, 0, 0, 1, 0, 0])
         return Rows(padded, _in_order(height, width), count, True)
-    pixels = g.Transpose(g.Reshape(image, [1, -1, 1, count - 1]), perm=_FAST_ORDER)
+    pixels = g.Transpose(g.Reshape(image, [1, -1, 1, count - 1]), perm=FAST_ORDER)
     padded = g.Reshape(g.Pad(pixels, [0, 0, 0, 0, 0, 1, 0, 0]), [count, -1, channels])
     return Rows(padded, _in_order(height, width), count, True)
 
@@ -69,7 +76,7 @@ def leave(g: Builder, x: Rows, channels: int, costs: Costs) -> Any:
     if costs.by_channels_last:
         last = g.Reshape(g.Transpose(pixels, perm=[1, 0, 2]), [-1, *x.places.shape, channels])
         return g.Transpose(last, perm=[0, 3, 1, 2])
-    planes = g.Transpose(g.Reshape(pixels, [1, *x.places.shape, -1]), perm=_FAST_ORDER)
+    planes = g.Transpose(g.Reshape(pixels, [1, *x.places.shape, -1]), perm=FAST_ORDER)
     return g.Reshape(planes, [-1, channels, *x.places.shape])
 
 
@@ -113,22 +120,26 @@ def convolved(g: Builder, x: Rows, layer: Layer, step: int, costs: Costs) -> Row
     )
     framed = np.pad(x.places, (0, 1), constant_values=x.count - 1)
     picked = framed[down[:, None, :, None], across[None, :, None, :]]
-    tiles, transform = picked[0, 0].size, g.constant(of_input.astype(np.float32))
-    # One axis at a time is a third of the arithmetic.
-    spread = g.MatMul(transform, g.Reshape(x.gathered(g, picked), [side, -1]))
-    spread = g.MatMul(transform, g.Reshape(spread, [side, side, -1]))
+    tiles = picked[0, 0].size
+    flipped = tiles <= costs.few_tiles
+    if early_bias := layer.has_bias and costs.fuses_products and not flipped:
+        of_kernel, of_result = _carrying_bias(of_kernel, of_result)
+    # One axis at a time would be a third of the arithmetic, but a second pass over the tiles costs as much.
+    spread = g.MatMul(np.kron(of_input, of_input).astype(np.float32), g.Reshape(x.gathered(g, picked), [side**2, -1]))
     spread = g.Reshape(spread, [side**2, -1, layer.inputs])
     weights = np.kron(of_kernel, of_kernel) @ layer.weights.reshape(-1, 9).T
     weights = weights.astype(np.float32).reshape(side**2, layer.outputs, layer.inputs)
-    if flipped := tiles <= costs.few_tiles:
+    if flipped:
         mixed = g.MatMul(weights, g.Transpose(spread, perm=[0, 2, 1]))
     else:
         mixed = g.MatMul(spread, np.ascontiguousarray(weights.transpose(0, 2, 1)))
+    if early_bias:
+        mixed = g.Add(mixed, layer.bias.astype(np.float32))
     back = np.pad(np.kron(of_result, of_result), ((0, 1), (0, 0)))  # with zeros for the next padding
     result = g.MatMul(back.astype(np.float32), g.Reshape(mixed, [side**2, -1]))
     if flipped:
         result = g.Transpose(g.Reshape(result, [len(back), layer.outputs, -1]), perm=[0, 2, 1])
-    if layer.has_bias:
+    if layer.has_bias and not early_bias:
         bias = np.pad(np.tile(layer.bias.astype(np.float32), (step**2, 1, 1)), ((0, 1), (0, 0), (0, 0)))
         result = g.Add(result if flipped else g.Reshape(result, [len(back), -1, layer.outputs]), bias)
     (down, row), (across, column) = (

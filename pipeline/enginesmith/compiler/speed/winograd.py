@@ -199,6 +199,11 @@ def _followed(g: Builder, node: ir.Node, given: list[tiles.Rows]) -> tiles.Rows:
     if norm := linear.batch_norm(node):
         scale, shift = (vector.astype(np.float32) for vector in norm)
         return x.holding(g.Add(g.Mul(x.value, scale), shift), False)
+    if op in _KEEPING_ZERO and len(node.inputs) == 1 and len(node.inputs[0].uses()) == 1:
+        shaping = nodes.made_by(x.value, "Reshape")
+        if shaping and nodes.made_by(shaping.inputs[0], "MatMul"):  # next to the product, the two can be fused
+            activated = g.op(op, shaping.inputs[0], **nodes.attributes(node))
+            return x.holding(g.Reshape(activated, shaping.inputs[1]), x.zeros)
     given = tiles.aligned(g, given)
     zeros, values = [one.zeros for one in given], (one.value for one in given)
     if op == "Concat":
