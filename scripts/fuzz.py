@@ -182,7 +182,11 @@ def graphs(exported: ir.Model, report: Report, result: Result) -> Iterator[tuple
     yield "export", exported
     judged = set[tuple[str, ...]]()
     usual = [one.passes_for(one.setup()) for one in BUILT_IN.values()]
-    doubtful = [dataclasses.replace(passes, without=(), costs=None) for passes in usual]  # as `tune` may choose
+    doubtful = [  # as `tune` may choose
+        dataclasses.replace(passes, without=tuple(other for other in passes.without if other != name), costs=None)
+        for passes in usual
+        for name in passes.without
+    ]
     for passes in dict.fromkeys([*usual, *doubtful]):
         model, acted = exported.clone(), tuple[str, ...]()
         for name in speed.chosen(passes.without, passes.asked):

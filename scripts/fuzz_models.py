@@ -31,7 +31,7 @@ ALGEBRA: list[Callable[[Draft], str]] = []  # for the passes on layers' weights;
 ALGEBRA_FROM = 2000
 SUMMARIES: list[Callable[[Draft], str]] = []  # likewise, for the passes on what sums up an image or a text
 SUMMARIES_FROM = 3000
-SHARES: list[Callable[[Draft], str]] = []  # and for the pass on a softmax with many rows
+SHARES: list[Callable[[Draft], str]] = []  # and for the passes around a softmax with many rows
 SHARES_FROM = 4000
 _INTEGERS = [
     ("uint8", 0, 255), ("int8", -128, 127), ("int16", -3000, 3000), ("int32", -(2**20), 2**20),
@@ -632,6 +632,18 @@ def short_rows(d: Draft) -> str:
     d.do(f"x = F.interpolate(x, {d.pick((64, 65), (70, 60), (20, 20))}, mode='bilinear').movedim(1, -1)")
     d.do(f"x = {d.linear(width, 2)}(x) * 4{d.pick('', '; x = x.flatten(1, 2)')}")
     return f"x = x.softmax({d.pick(-1, -1, len(d.shape) - 1, -2)})"
+
+
+@step(1, SHARES)
+def encoder(d: Draft) -> str:
+    d.image(width := 8, fixed=True)
+    d.do(f"x = F.interpolate(x, {d.pick((1, 131), (2, 73), (12, 12))}, mode='bilinear').flatten(2).mT")
+    for _ in range(d.randint(1, 2)):
+        d.do(f"t = {d.member(f'trained(nn.LayerNorm({width}))')}(x)")
+        q, key, v = (f"{d.linear(width, width)}(t).unflatten(2, (2, 4)).transpose(1, 2)" for _ in "qkv")
+        mixed = f"F.scaled_dot_product_attention({q}, {key}, {v}, is_causal={d.random() < 0.2})"
+        d.do(f"x = x + {d.linear(width, width)}({mixed}.transpose(1, 2).flatten(2))")
+    return d.pick("x = x.mean(1)", "x = x[:, -1]", "x = x.tanh()")
 
 
 if __name__ == "__main__":

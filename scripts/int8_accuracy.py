@@ -42,7 +42,7 @@ def speed(one: Contenders, run: Any, plain: Any) -> str:
 
 
 def main() -> None:
-    args = arguments(__doc__, ["resnet50", "vit", "distilbert"]).parse_args()
+    args = arguments(__doc__, ["resnet50", "mobilenetv3", "vit", "distilbert"]).parse_args()
     print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
     for name in args.models:
         one = Contenders(name, args.images, args.work)

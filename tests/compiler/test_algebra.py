@@ -16,7 +16,7 @@ from enginesmith.backends.passes import Costs
 from enginesmith.compiler import speed
 from enginesmith.compiler.graphs import files, nodes, tidying
 from enginesmith.compiler.precision import layers, pointwise, qdq, quantising
-from enginesmith.compiler.speed import activations, linear, pools, winograd
+from enginesmith.compiler.speed import activations, linear, pools, spare_tokens, winograd
 from enginesmith.config.targets import Target
 from enginesmith.core import host
 from enginesmith.core.records import Verdict
@@ -47,6 +47,11 @@ CLASS_TOKEN = f"""heads = Constant<value=int64[4] {{0,0,2,8}}>() zero = Constant
     first = Gather<axis=1>(x, zero) {HEADS.format("q", [0, 2, 1, 3]).replace("(x", "(first")}
     {HEADS.format("k", [0, 2, 3, 1])} {HEADS.format("w", [0, 2, 1, 3])}
     s = MatMul(q, k) p = Softmax(s) y = MatMul(p, w)"""
+ENCODER = f"""heads = Constant<value=int64[4] {{0,0,2,8}}>() whole = Constant<value=int64[3] {{0,0,16}}>()
+    l = LayerNormalization(x, a_6, b_6) n = Tanh(l) {HEADS.format("q", [0, 2, 1, 3])}
+    {HEADS.format("k", [0, 2, 3, 1])} {HEADS.format("w", [0, 2, 1, 3])}
+    s = MatMul(q, k) p = Softmax(s) m = MatMul(p, w) t = Transpose<perm=[0,2,1,3]>(m)
+    j = Reshape(t, whole) o = MatMul(j, o_16_6) r = Add(o, x) y = Cos(r)""".replace("MatMul(x", "MatMul(n")
 CEILED = "y = AveragePool<kernel_shape=[3,3], strides=[2,%d], ceil_mode=1>(x)"
 UNEVEN = "wide = Constant<value=float[4,1,1] {40,1,1,1}>()"
 # By pass: the input's shape, the graph, and the operators that are left.
@@ -75,6 +80,8 @@ ACTS = [
     ("plain pools", IMAGE, "p = Conv(x, w_6_4_1_1) r = Relu(p) axes = Constant<value=int64[2] {-1,2}>() "
      "y = ReduceMean<keepdims=0>(r, axes)", "Conv Relu GlobalAveragePool Flatten"),
     ("outer softmax", "4,16,16", "y = Softmax<axis=1>(x)", "ReduceMax Sub Exp ReduceSum Div"),
+    ("spare tokens", "131,6", ENCODER, f"Gather LayerNormalization Tanh {'MatMul Add Reshape Transpose ' * 3}"
+     "MatMul Add Softmax MatMul Transpose Reshape MatMul Add Slice Cos"),
     ("short softmax", "64,64,3", "y = Softmax(x)", "Reshape Transpose Softmax Reshape Transpose Reshape"),
 ]  # fmt: skip
 LEAVES = {
@@ -89,6 +96,9 @@ LEAVES = {
     "a smooth upsampling": (WIDE, f"{LINEAR} y = Conv<{SAME}>(u, w_3_48_3_3)"),
     "a pool whose last window sticks out": (IMAGE, CEILED % 4),
     "attention over a few keys": ("512,8,2", "k = Transpose<perm=[0,1,3,2]>(x) s = MatMul(x, k) y = Softmax(s)"),
+    "tokens that fill their blocks": ("132,6", ENCODER),
+    "attention whose weights are read elsewhere": ("131,6", ENCODER.replace(
+        "y = Cos(r)", "top = ReduceMax<keepdims=0>(p) y = Mul(r, top)")),
     "many queries": ("9,6", CLASS_TOKEN.replace("int64[1] {0}", "int64[2] {0,1}")),
     "queries with another source, as in a decoder": ("9,6", CLASS_TOKEN.replace(
         "first = Gather<axis=1>(x, zero)", "c = Cos(x) other = Mul(x, c) first = Gather<axis=1>(other, zero)")),
@@ -131,7 +141,9 @@ def test_a_pass_leaves_less_to_do(name, shape, body, left):
 
 @pytest.mark.parametrize("case", LEAVES)
 def test_no_pass_takes(case):
-    assert not passed(*LEAVES[case], ["uneven norms", "layer norms", "few queries", "plain pools", "short softmax"])[1]
+    assert not passed(
+        *LEAVES[case], ["uneven norms", "layer norms", "few queries", "plain pools", "short softmax", "spare tokens"]
+    )[1]
 
 
 def test_keep_fp32_finds_merged_branches_by_any_of_their_modules():
@@ -235,7 +247,7 @@ def test_the_report_says_what_winograd_adds_and_explain_follows_it(deployed, pro
     assert explained.returncode == 0 and "net.py:0" in explained.stdout
 
 
-WEIGHTLESS = ("outer softmax", "short softmax", "lone norms", "plain pools")
+WEIGHTLESS = ("outer softmax", "short softmax", "spare tokens", "lone norms", "plain pools")
 FAULTS = {name: (shape, body) for name, shape, body, _ in ACTS[::-1] if name not in WEIGHTLESS}
 
 
@@ -268,6 +280,21 @@ def test_a_softmax_that_is_turned_wrongly_is_caught(deployed, monkeypatch):
     monkeypatch.setattr(activations, "FAST_ORDER", [0, 1, 2, 3])
     (target,), log = deployed("64,64,3", "y = Softmax(x)", {"backend": "openvino"})
     assert "the speed passes were undone: " in log and not target.passes and target.parity.error < 1e-5
+
+
+@pytest.mark.parametrize("fault", [False, True], ids=["sound", "wrong"])
+def test_int8_gets_spare_tokens_only_if_no_query_sees_them(deployed, monkeypatch, fault):
+    sound = spare_tokens._lengthen
+
+    def unmasked(model, *rest):
+        sound(model, *rest)
+        softmax = next(node for node in model.graph if node.op_type == "Softmax")
+        softmax.replace_input_with(0, softmax.inputs[0].producer().inputs[0])
+
+    monkeypatch.setattr(host, "has_int8_instructions", lambda: True)
+    monkeypatch.setattr(spare_tokens, "_lengthen", unmasked if fault else sound)
+    (target,), log = deployed("131,6", ENCODER, {"backend": "openvino", "precision": "int8"}, stand_ins=True)
+    assert ("the speed passes were undone: " in log) == fault != ("spare tokens" in target.passes)
 
 
 def test_tune_races_winograd_and_the_doubtful_passes(deployed):

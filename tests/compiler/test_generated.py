@@ -12,15 +12,15 @@ from tests.conftest import CPU_AND_RTX
 
 
 def test_generated_models_give_no_wrong_engine(tmp_path):
-    seeds = "5-11,2004,2005,2015,2016,2027,2039,2047,3001,3008,4001"
+    seeds = "5-11,2004,2005,2015,2016,2027,2039,2047,3001,3008,4001,4003"
     done = subprocess.run([sys.executable, fuzz.__file__, tmp_path, "--seeds", seeds], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     results = fuzz.read(tmp_path).values()
-    assert [(result.verdict, result.engines) for result in results] == [("fine", 3)] * 17, done.stdout
+    assert [(result.verdict, result.engines) for result in results] == [("fine", 3)] * 18, done.stdout
     assert {"pass", "rewrite"} <= {name.split()[0] for result in results for name in result.acted}
     algebra = ["parallel branches", "early pools", "late upsampling", "small kernels", "winograd", "outer softmax"]
     algebra += ["sibling layers", "parted convolutions", "batch norms", "uneven norms", "layer norms", "lone norms"]
-    algebra += ["few queries", "plain pools", "short softmax"]
+    algebra += ["few queries", "plain pools", "short softmax", "spare tokens"]
     assert {f"pass {name}" for name in algebra} <= {name for result in results for name in result.acted}
 
 

@@ -26,6 +26,7 @@ OPTIONAL_PASSES: tuple[str, ...] = (
     "parted convolutions",
     "outer softmax",
     "short softmax",
+    "spare tokens",
     "lone norms",
     "few queries",
     "layer norms",

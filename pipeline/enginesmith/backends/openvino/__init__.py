@@ -40,13 +40,16 @@ def _relaxed(setup: Setup) -> bool:
 
 
 def _passes(setup: Setup) -> Passes:
-    doubtful = ("parted convolutions", "layer norms", "sibling layers")  # the first two pay in FP32 on a CPU
-    asked = (*doubtful, "short softmax") if setup.device_kind == "cpu" else doubtful
-    if setup.precision != "fp32" or _relaxed(setup):
-        return Passes(asked, doubtful)
-    if setup.device_kind != "cpu":
-        return Passes((*asked, "uneven norms"), doubtful)
-    return Passes((*asked, "uneven norms", "sparse boxes", "few queries"), doubtful[2:], COSTS.here())
+    is_exact = setup.precision == "fp32" and not _relaxed(setup)
+    doubtful, sure = {"parted convolutions", "layer norms", "sibling layers"}, {"uneven norms"} if is_exact else set()
+    if setup.device_kind == "cpu":
+        doubtful, sure = doubtful | {"spare tokens"}, sure | {"short softmax"}
+        if is_exact:
+            sure |= {"parted convolutions", "layer norms", "sparse boxes", "few queries"}
+        elif setup.precision == "int8" and host.has_int8_instructions():
+            sure |= {"spare tokens"}
+    costs = COSTS.here() if is_exact and setup.device_kind == "cpu" else None
+    return Passes(tuple(sorted(doubtful | sure)), tuple(sorted(doubtful - sure)), costs)
 
 
 def _challengers(setup: Setup, throughput: bool) -> list[dict[str, Any]]:

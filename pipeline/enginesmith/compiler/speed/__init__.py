@@ -25,6 +25,7 @@ from enginesmith.compiler.speed import (
     selections,
     shapes,
     siblings,
+    spare_tokens,
     sparse_boxes,
     winograd,
 )  # fmt: skip
@@ -51,6 +52,7 @@ PASSES: dict[str, Callable[..., int]] = {
     "sibling layers": siblings.join,
     "token rows": rows.apply,
     "index maps": index_maps.apply,
+    "spare tokens": spare_tokens.apply,
     "joint projections": attention.join_projections,
     "late zeros": attention.zero_rows_late,
     "mish": activations.mish_by_sigmoid,
@@ -64,7 +66,7 @@ PASSES: dict[str, Callable[..., int]] = {
 # A target gets these only if its backend asks for them.
 ON_REQUEST = {"scaled queries", "split projections", "joint projections", "late zeros", "mish"}
 ON_REQUEST |= {"layer norms", "uneven norms", "parted convolutions", "sibling layers", "outer softmax", "sparse boxes"}
-ON_REQUEST |= {"lone norms", "few queries", "plain pools", "short softmax"}
+ON_REQUEST |= {"lone norms", "few queries", "plain pools", "short softmax", "spare tokens"}
 
 
 def chosen(without: Collection[str] = (), asked: Collection[str] = ()) -> tuple[str, ...]:

@@ -7,6 +7,7 @@ tensor around each product.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import onnx_ir as ir
 
@@ -18,13 +19,19 @@ ELEMENTWISE |= {"Relu", "LeakyRelu", "Gelu", "Sigmoid", "Tanh", "HardSwish", "Ha
 
 
 def apply(model: ir.Model) -> int:
-    count, seen = 0, set[ir.Node]()
-    for node in list(model.graph):
-        if node.op_type == "LayerNormalization" and node not in seen and _by_row(node):
+    for members in (found := stretches(model, lambda rank: rank > 3)):
+        _flatten(model, members)
+    return len(found)
+
+
+def stretches(model: ir.Model, has_rank: Callable[[int], bool]) -> list[list[ir.Node]]:
+    """Those with a layer norm, each in the graph's order."""
+    found, seen = [], set[ir.Node]()
+    for node in (node for node in model.graph if node.op_type == "LayerNormalization"):
+        if node not in seen and _by_row(node) and has_rank(len(node.outputs[0].shape)):
             seen |= (stretch := _stretch(node))
-            _flatten(model, [member for member in model.graph if member in stretch])
-            count += 1
-    return count
+            found.append([member for member in model.graph if member in stretch])
+    return found
 
 
 def _activations(node: ir.Node) -> list[ir.Value]:
@@ -35,7 +42,7 @@ def _by_row(node: ir.Node | None) -> bool:
     if node is None or len(node.outputs) > 1 or node.outputs[0].is_graph_output():
         return False
     sizes, given = nodes.sizes(node.outputs[0]) or [], _activations(node)
-    if len(sizes) <= 3 or None in sizes[1:] or not given:
+    if len(sizes) < 3 or None in sizes[1:] or not given:
         return False
     if any(value.shape is None or value.shape[:-1] != node.outputs[0].shape[:-1] for value in given):
         return False
