@@ -28,8 +28,9 @@ class OpenVinoOptions(Section):
 def grids(device: str) -> Grids:
     """On a CPU, linear layers pay as convolutions only without VNNI, and attention's scores in INT8 only with it."""
     on_cpu, vnni = device == "cpu", host.has_int8_instructions()
-    linear = {"as_images": on_cpu and not vnni, "integer_scores": on_cpu and vnni}
-    return Grids(False, top=63, stationary=True, by_channel=on_cpu, **linear)
+    return Grids(
+        False, top=63, stationary=True, as_images=on_cpu and not vnni, integer_scores=on_cpu and vnni, by_channel=on_cpu
+    )
 
 
 COSTS = Costs(0.00861, 0.00144, 0.00824, 0.108, 0.575, 0.204, 66_800, 0.598, fuses_products=True)
@@ -40,16 +41,16 @@ def _relaxed(setup: Setup) -> bool:
 
 
 def _passes(setup: Setup) -> Passes:
+    doubtful = ("layer norms", "parted convolutions", "sibling layers")  # the first two pay in FP32 on a CPU
     is_exact = setup.precision == "fp32" and not _relaxed(setup)
-    doubtful, sure = {"parted convolutions", "layer norms", "sibling layers"}, {"uneven norms"} if is_exact else set()
-    if setup.device_kind == "cpu":
-        doubtful, sure = doubtful | {"spare tokens"}, sure | {"short softmax"}
-        if is_exact:
-            sure |= {"parted convolutions", "layer norms", "sparse boxes", "few queries"}
-        elif setup.precision == "int8" and host.has_int8_instructions():
-            sure |= {"spare tokens"}
-    costs = COSTS.here() if is_exact and setup.device_kind == "cpu" else None
-    return Passes(tuple(sorted(doubtful | sure)), tuple(sorted(doubtful - sure)), costs)
+    if setup.device_kind != "cpu":
+        return Passes((*doubtful, "uneven norms") if is_exact else doubtful, doubtful)
+    asked = (*doubtful, "short softmax", "spare tokens")
+    if is_exact:
+        exact = ("uneven norms", "sparse boxes", "few queries")
+        return Passes((*asked, *exact), ("sibling layers", "spare tokens"), COSTS.here())
+    with_vnni = setup.precision == "int8" and host.has_int8_instructions()
+    return Passes(asked, doubtful if with_vnni else (*doubtful, "spare tokens"))
 
 
 def _challengers(setup: Setup, throughput: bool) -> list[dict[str, Any]]:

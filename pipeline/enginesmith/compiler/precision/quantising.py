@@ -147,7 +147,7 @@ class Search:
     def _try_channels(self) -> None:
         """They cost a little time, and layers in float cost more."""
         recipe, has_images = self.best_own_recipe, any(node.op_type == "Conv" for node in self.model.graph)
-        possible = self.nncf and self.own.form.by_channel and has_images and not recipe.learnt
+        possible = self.own.form.by_channel and has_images and not recipe.learnt
         if possible and self.best.error > self.aim and not self.clock.spent(0.5):
             self.attempt(replace(recipe, name=f"{recipe.name}, by channel", smoothing=True, by_channel=True), ())
 

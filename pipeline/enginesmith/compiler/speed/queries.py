@@ -17,32 +17,39 @@ from enginesmith.compiler.speed import linear
 from enginesmith.compiler.speed.linear import Layer
 
 _FEWER = 8  # a head's depth, and the number of tokens, over the number of queries
-_KEYS, _VALUES = [0, 2, 3, 1], [0, 2, 1, 3]  # from [batch, tokens, heads, depth]
+KEYS, VALUES = [0, 2, 3, 1], [0, 2, 1, 3]  # from [batch, tokens, heads, depth]
 
 
 def apply(model: ir.Model) -> int:
     count = 0
     for scoring in [node for node in model.graph if node.op_type == "MatMul"]:
-        if (keys := _projection(scoring, _KEYS)) and _is_asked_once(scoring.inputs[0], keys.source):
+        if (keys := _projection(scoring, KEYS)) and _is_asked_once(scoring.inputs[0], keys.source):
             mixing = _mixing(scoring.outputs[0])
-            if mixing and (values := _projection(mixing, _VALUES)) and values.source is keys.source:
+            if mixing and (values := _projection(mixing, VALUES)) and values.source is keys.source:
                 _replace(model, mixing, values, _mixed)
             _replace(model, scoring, keys, _scored)
             count += 1
     return count
 
 
-def _projection(product: ir.Node, wanted: list[int]) -> Layer | None:
-    """The linear layer whose result, parted into heads and in that order, is the product's second operand."""
-    few, value, order = nodes.sizes(product.inputs[0]) or [], product.inputs[1], [0, 1, 2, 3]
+def parting_heads(value: ir.Value, wanted: list[int]) -> list[ir.Node] | None:
+    """The Reshape that parts it into heads and the Transposes that give it that order, if nothing else reads them."""
+    swaps, order = list[ir.Node](), [0, 1, 2, 3]
     while (swap := nodes.made_by(value, "Transpose")) and nodes.only_consumer(value):
         if len(perm := nodes.attribute(swap, "perm", [])) != 4:
             return None
-        value, order = swap.inputs[0], [perm[axis] for axis in order]
+        value, order, swaps = swap.inputs[0], [perm[axis] for axis in order], [swap, *swaps]
     parting = nodes.made_by(value, "Reshape")
-    if order != wanted or not parting or not nodes.only_consumer(value) or not nodes.only_consumer(parting.inputs[0]):
+    return [parting, *swaps] if parting and order == wanted and nodes.only_consumer(value) else None
+
+
+def _projection(product: ir.Node, wanted: list[int]) -> Layer | None:
+    """The linear layer whose result, parted into heads and in that order, is the product's second operand."""
+    steps = parting_heads(product.inputs[1], wanted)
+    if not steps or not nodes.only_consumer(steps[0].inputs[0]):
         return None
-    layer, sizes = linear.layer_making(parting.inputs[0]), nodes.sizes(value) or []
+    few, value = nodes.sizes(product.inputs[0]) or [], steps[0].outputs[0]
+    layer, sizes = linear.layer_making(steps[0].inputs[0]), nodes.sizes(value) or []
     if not layer or layer.kernel or layer.is_shared or len(few) != 4 or len(sizes) != 4:
         return None
     _, tokens, heads, depth = sizes

@@ -14,21 +14,21 @@ import onnx_ir as ir
 from enginesmith.compiler.graphs import nodes
 from enginesmith.compiler.graphs.builder import Builder
 from enginesmith.compiler.speed import rows
+from enginesmith.compiler.speed.queries import KEYS, VALUES, parting_heads
 
 _BLOCKS = range(24, 65)
 _UNEVEN = range(129, 449)  # tokens; with more, one short block matters little
-_HEADS = [0, 2, 1, 3]
 
 
 def apply(model: ir.Model) -> int:
     count = 0
-    for stretch in rows.stretches(model, lambda rank: rank == 3):
-        tokens = stretch[0].outputs[0].shape[1]
+    for members in rows.stretches(model, lambda rank: rank == 3):
+        stretch, tokens = set(members), members[0].outputs[0].shape[1]
         padded = next(size for size in itertools.count(tokens) if any(not size % block for block in _BLOCKS))
         if tokens in _UNEVEN and padded > tokens:
-            found = (_attention(node, set(stretch)) for node in model.graph if node.op_type == "Softmax")
+            found = (_attention(node, stretch) for node in model.graph if node.op_type == "Softmax")
             if between := set(itertools.chain(*filter(None, found))):
-                _lengthen(model, between.union(stretch), tokens, padded)
+                _lengthen(model, between | stretch, tokens, padded)
                 count += 1
     return count
 
@@ -41,20 +41,16 @@ def _attention(softmax: ir.Node, stretch: set[ir.Node]) -> list[ir.Node] | None:
     if not (scores and mixing and turn and joining) or nodes.attribute(softmax, "axis", -1) not in (-1, 3):
         return None
     found = [scores, softmax, mixing, turn, joining]
-    for value, wanted in zip((*scores.inputs, mixing.inputs[1]), (_HEADS, [0, 2, 3, 1], _HEADS)):
-        order = [0, 1, 2, 3]
-        while (step := nodes.made_by(value, "Transpose")) and len(perm := nodes.attribute(step, "perm", ())) == 4:
-            order, value = [perm[axis] for axis in order], step.inputs[0]
-            found.append(step)
-        parting = nodes.made_by(value, "Reshape")
-        if order != wanted or not parting or parting.inputs[0].producer() not in stretch or not _spares_tokens(parting):
+    for value, wanted in zip((*scores.inputs, mixing.inputs[1]), (VALUES, KEYS, VALUES)):
+        steps = parting_heads(value, wanted)
+        if not steps or steps[0].inputs[0].producer() not in stretch or not _keeps_tokens(steps[0]):
             return None
-        found.append(parting)
+        found += steps
     private = all(len(node.outputs[0].uses()) == 1 and not node.outputs[0].is_graph_output() for node in found)
-    return found if private and nodes.attribute(turn, "perm") == _HEADS and _spares_tokens(joining) else None
+    return found if private and nodes.attribute(turn, "perm") == VALUES and _keeps_tokens(joining) else None
 
 
-def _spares_tokens(reshape: ir.Node) -> bool:
+def _keeps_tokens(reshape: ir.Node) -> bool:
     before, after = (nodes.sizes(value) or [] for value in (reshape.inputs[0], reshape.outputs[0]))
     known = {len(before), len(after)} == {3, 4} and all(before[1:] + after[1:])
     return known and reshape.inputs[0].shape[:2] == reshape.outputs[0].shape[:2]
